@@ -1,0 +1,40 @@
+"""Train, export, run and debug CNNs in the exact arithmetic of Texas Instruments' TIDL."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qemu_tidl import nn, targets
+    from qemu_tidl.deploy.export import export
+    from qemu_tidl.errors import TidlError
+    from qemu_tidl.frontends.prepare import prepare
+    from qemu_tidl.nn.controls import freeze
+    from qemu_tidl.runtime.program import Program, load
+    from qemu_tidl.targets.base import History
+    from qemu_tidl.tuning.calibrate import calibrate
+
+# Names resolve on first use, so that commands which need no torch do not import it.
+_HOMES = {
+    "History": "targets.base",
+    "Program": "runtime.program",
+    "TidlError": "errors",
+    "calibrate": "tuning.calibrate",
+    "export": "deploy.export",
+    "freeze": "nn.controls",
+    "load": "runtime.program",
+    "prepare": "frontends.prepare",
+}
+
+__all__ = ["History", "Program", "TidlError", "calibrate", "export", "freeze", "load", "nn", "prepare", "targets"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Rounding, saturation, exact accumulation, and their gradients."""

@@ -1,0 +1,117 @@
+"""Exact convolution on oneDNN's int8 kernels, which are two to four times faster than float32.
+
+Without VNNI those kernels saturate pairs of products at 16 bits, silently. They are also private to torch.
+So they run only after a self-test, on this machine, with the values that would saturate.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qemu_tidl.fixed.format import Format
+from qemu_tidl.fixed.sums import FLOAT32_EXACT, partial_sum_bound, split, without_autocast
+
+_SIGN_BIT = 128
+
+
+@dataclass(frozen=True)
+class Geometry:
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+    groups: int
+
+
+class _PackedConv:
+    def __init__(self, weight: Tensor, geometry: Geometry, zero_point: int) -> None:
+        self._weight, self._zero_point = weight.to(torch.int8).contiguous(), zero_point
+        self._geometry = geometry.stride, geometry.padding, geometry.dilation, geometry.groups
+        self._scales = torch.ones(1, dtype=torch.float32, device="cpu")
+        self._zeros = torch.zeros(1, dtype=torch.int64, device="cpu")
+        self._shape: torch.Size | None = None
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if x.shape != self._shape:  # the best packing depends on the input's shape
+            pack = torch.ops.onednn.qconv_prepack
+            self._packed = pack(self._weight, self._scales, 1.0, self._zero_point, *self._geometry, x.shape)
+            self._shape = x.shape
+        return torch.ops.onednn.qconv_pointwise.default(
+            *(x, 1.0, self._zero_point, self._packed, self._scales, self._zeros, bias, *self._geometry),
+            *(1.0, 0, torch.float32, "none", [], ""),
+        )
+
+
+class ByteSum:
+    """`conv(x, main) + factor * conv(x, rest)`, where both weights fit int8 and both sums fit float32."""
+
+    def __init__(self, main: Tensor, rest: Tensor | None, factor: float, geometry: Geometry, format: Format) -> None:
+        zero_point = format.zero_point + _SIGN_BIT * format.signed
+        self._main = _PackedConv(main, geometry, zero_point)
+        self._rest = None if rest is None else _PackedConv(rest, geometry, zero_point)
+        self._factor, self._format = factor, format
+        self.bound = partial_sum_bound(main, format)
+        if rest is not None:  # a power of two scales exactly; any other factor must keep the product small
+            exact_factor = int(abs(factor)).bit_count() == 1
+            self.bound = max(self.bound, partial_sum_bound(rest, format) * (1 if exact_factor else abs(factor)))
+
+    def __call__(self, values: Tensor, bias: Tensor | None, wide: bool) -> Tensor:
+        """Accumulators that are exact below 2^24 and, if `wide`, beyond."""
+        if self._format.signed:
+            x = values.to(torch.int8).view(torch.uint8) ^ _SIGN_BIT
+        else:
+            x = values.to(torch.uint8)
+        x = x.contiguous(memory_format=torch.channels_last)
+        sums = self._main(x, bias)
+        if self._rest is None:
+            return sums
+        sums, rest = sums.double() if wide else sums, self._rest(x, None).permute(0, 2, 3, 1)
+        # One value of `rest` serves either one output channel or a whole group.
+        sums.permute(0, 2, 3, 1).unflatten(3, (rest.shape[3], -1)).add_(rest.unsqueeze(4), alpha=self._factor)
+        return sums
+
+
+def byte_sum(weight: Tensor, geometry: Geometry, format: Format) -> ByteSum | None:
+    """The fastest exact int8 form of a convolution, or None if it has none that beats float32."""
+    if format.bits != 8 or weight.device.type != "cpu" or not int8_is_exact():
+        return None
+    low, high = int(weight.amin()), int(weight.amax())
+    candidate = None
+    if low >= -128 and high <= 127:
+        candidate = ByteSum(weight, None, 0, geometry, format)
+    elif weight.shape[1] > 1:  # a depthwise convolution is bound by memory, and two passes lose
+        if high - low <= 255:  # shift the weights into int8, and add the shift times each window's sum
+            shift = high - 127 if high > 127 else low + 128
+            ones = weight.new_ones(geometry.groups, *weight.shape[1:])
+            candidate = ByteSum(weight - shift, ones, shift, geometry, format)
+        if (not candidate or candidate.bound >= FLOAT32_EXACT) and max(-low, high) < 127 << 6:
+            upper, lower = split(weight, 6)
+            candidate = ByteSum(lower, upper, 64, geometry, format)
+    return candidate if candidate and candidate.bound < FLOAT32_EXACT else None
+
+
+@cache
+def int8_is_exact() -> bool:
+    generator = torch.Generator().manual_seed(0)
+
+    def extremes(low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(0, 2, shape, generator=generator, device="cpu").float() * (high - low) + low
+
+    def passes(channels: int, kernel: int, groups: int, signed: bool) -> bool:
+        format, geometry = Format(1, signed), Geometry((1, 1), (kernel // 2,) * 2, (1, 1), groups)
+        x, weight = (
+            extremes(format.low, format.high, 1, channels, 6, 6),
+            extremes(-128, 127, 32, channels // groups, kernel, kernel),
+        )
+        expected = F.conv2d(x.double(), weight.double(), None, 1, geometry.padding, 1, groups)
+        return torch.equal(ByteSum(weight, None, 0, geometry, format)(x, None, False).double(), expected)
+
+    cases = [(32, 1, 1, False), (3, 3, 1, True), (32, 3, 4, False), (32, 3, 32, True)]
+    try:
+        with without_autocast(torch.device("cpu")):
+            # Where VNNI is missing the kernels would be slow even if a later oneDNN made them right.
+            return torch.cpu._is_vnni_supported() and all(passes(*case) for case in cases)
+    except (AttributeError, RuntimeError, NotImplementedError):  # this torch has no such ops, or others
+        return False

@@ -1,0 +1,54 @@
+"""How a tensor's integers stand for real values."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Format:
+    """`real = (integer - zero_point) / inverse_scale`."""
+
+    inverse_scale: float
+    signed: bool
+    bits: int = 8
+    zero_point: int = 0
+    # A device's rounded gains leave the data slightly off the scale it declares. The true value is
+    # `real * drift`; a quantizer that knows it corrects for it in the next layer's weights.
+    drift: float = field(default=1.0, compare=False)
+
+    @cached_property
+    def scale(self) -> float:
+        """The real value of one level, as a float32 so that torch and NumPy multiply alike."""
+        return float(np.float32(1 / self.inverse_scale))
+
+    @property
+    def true_scale(self) -> float:
+        return self.drift / self.inverse_scale
+
+    @property
+    def low(self) -> int:
+        return -(1 << self.bits - 1) if self.signed else 0
+
+    @property
+    def high(self) -> int:
+        return (1 << self.bits - self.signed) - 1
+
+    @property
+    def peak(self) -> int:
+        """The largest distance of any integer from the zero point."""
+        return max(self.high - self.zero_point, self.zero_point - self.low)
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The true values of the lowest and highest integer, made symmetric where they nearly are."""
+        low = -self.high if self.signed and not self.zero_point else self.low
+        return (low - self.zero_point) * self.true_scale, (self.high - self.zero_point) * self.true_scale
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(f"<{'i' if self.signed else 'u'}{self.bits // 8}")
+
+    def to_real(self, values: np.ndarray) -> np.ndarray:
+        return (values.astype(np.float32) - np.float32(self.zero_point)) * np.float32(self.scale)

@@ -1,0 +1,119 @@
+"""Layers and the graph that joins them by data id."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from math import prod
+
+from qemu_tidl.errors import TidlError, blame
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.ops import Shape
+
+MAX_TENSOR_VALUES = 1 << 29
+
+
+class Activation(Enum):
+    NONE = ""
+    RELU = "ReLU"
+    RELU6 = "ReLU6"
+    PRELU = "PReLU"
+
+    @property
+    def rectifies(self) -> bool:
+        return self in (Activation.RELU, Activation.RELU6)
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The real values that can leave the activation."""
+        return 0.0 if self.rectifies else -float("inf"), 6.0 if self is Activation.RELU6 else float("inf")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer on the device: an op, then an activation, then a merged pool."""
+
+    name: str
+    op: ops.Op
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+    activation: Activation = Activation.NONE
+    pool: ops.Pool | None = None
+    sources: tuple[str, ...] = ()
+    """The user's modules or ONNX nodes that it came from."""
+
+    def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
+        with blame(f"layer '{self.name}' ({self.op})"):
+            shapes = self.op.output_shapes(inputs)
+            if self.pool:
+                shapes = self.pool.output_shapes(shapes)
+            for shape in shapes:
+                if min(shape) < 1 or prod(shape) > MAX_TENSOR_VALUES:
+                    raise TidlError(
+                        f"its output would be {ops.shape_text(shape)}, and a tensor must hold "
+                        f"1 to {MAX_TENSOR_VALUES:,} values"
+                    )
+        return shapes
+
+    @property
+    def description(self) -> str:
+        return " + ".join(filter(None, [str(self.op), self.activation.value, str(self.pool or "")]))
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Layers in running order. Building one checks the order and every shape."""
+
+    layers: tuple[Layer, ...]
+    outputs: tuple[int, ...]
+    shapes: dict[int, Shape] = field(init=False, compare=False, repr=False)
+    producers: dict[int, Layer] = field(init=False, compare=False, repr=False)
+    consumers: dict[int, list[Layer]] = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for name, table in (("shapes", {}), ("producers", {}), ("consumers", defaultdict(list))):
+            object.__setattr__(self, name, table)
+        for layer in self.layers:
+            self._add(layer)
+        if unknown := set(self.outputs) - set(self.shapes):
+            raise TidlError(f"no layer writes the output tensor {min(unknown)}")
+
+    def _add(self, layer: Layer) -> None:
+        for data_id in layer.inputs:
+            if data_id not in self.shapes:
+                raise TidlError(
+                    f"layer '{layer.name}' reads tensor {data_id}, which no earlier layer writes: "
+                    "the graph has a cycle or is out of order"
+                )
+            self.consumers[data_id].append(layer)
+        shapes = layer.output_shapes(self.input_shapes(layer))
+        if len(shapes) != len(set(layer.outputs) - set(self.shapes)) or len(shapes) != len(layer.outputs):
+            raise TidlError(f"layer '{layer.name}' needs {len(shapes)} new data ids, and has {layer.outputs}")
+        self.shapes.update(zip(layer.outputs, shapes, strict=True))
+        self.producers.update(dict.fromkeys(layer.outputs, layer))
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        return tuple(layer.outputs[0] for layer in self.layers if isinstance(layer.op, ops.Input))
+
+    def input_shapes(self, layer: Layer) -> tuple[Shape, ...]:
+        return tuple(self.shapes[data_id] for data_id in layer.inputs)
+
+    def tensor_name(self, data_id: int) -> str:
+        layer = self.producers[data_id]
+        return layer.name if len(layer.outputs) == 1 else f"{layer.name}[{layer.outputs.index(data_id)}]"
+
+    def sole_reader(self, data_id: int) -> Layer | None:
+        """The layer that reads a tensor, if nothing else does."""
+        readers = self.consumers[data_id]
+        return readers[0] if len(readers) == 1 and data_id not in self.outputs else None
+
+    def macs(self, layer: Layer) -> int:
+        """Multiply-accumulates per frame, without the merged activation and pool."""
+        if not isinstance(layer.op, ops.Weighted):
+            return 0
+        inputs = self.input_shapes(layer)
+        per_value = prod(layer.op.weight_shape[1:])
+        if isinstance(layer.op, ops.Deconv):
+            return prod(inputs[0][1:]) * layer.op.out_channels * per_value
+        return prod(layer.op.output_shapes(inputs)[0]) * per_value

@@ -1,0 +1,301 @@
+"""What a layer does, and the shapes that follow. Ops hold no parameters and no arithmetic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+from qemu_tidl.errors import TidlError
+from qemu_tidl.graph.window import Pair, Window
+
+Shape = tuple[int, int, int]
+"""Channels, height, width. A flat tensor of n values is (1, 1, n)."""
+
+PoolKind = Literal["max", "average"]
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+def _require(condition: bool, inputs: Sequence[Shape], needs: str) -> None:
+    if not condition:
+        raise TidlError(f"got {' and '.join(map(shape_text, inputs)) or 'no input'}, needs {needs}")
+
+
+@dataclass(frozen=True)
+class Op:
+    """By default, an op has one input and one output of the same shape."""
+
+    def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
+        _require(len(inputs) == 1, inputs, "one input")
+        return (self._output_shape(inputs[0]),)
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        return shape
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    shape: Shape
+    flat: bool = False
+
+    def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
+        _require(not inputs, inputs, "no input")
+        return (self.shape,)
+
+
+@dataclass(frozen=True)
+class Weighted(Op):
+    """An op with a weight whose first axis is the output channel, and a bias."""
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Filter(Weighted):
+    in_channels: int
+    out_channels: int
+    window: Window
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        channels = (self.in_channels, self.out_channels)
+        if min(*channels, self.groups) < 1 or any(count % self.groups for count in channels):
+            raise TidlError(f"{self.groups} groups do not divide {channels[0]} and {channels[1]} channels")
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.out_channels, self.in_channels // self.groups, *self.window.kernel
+
+    @property
+    def depthwise(self) -> bool:
+        return self.groups == self.in_channels == self.out_channels
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        _require(shape[0] == self.in_channels, [shape], f"{self.in_channels}x{shape_text(shape[1:])}")
+        return self.out_channels, *self._output_size(shape[1:])
+
+    def _output_size(self, size: Pair) -> Pair:
+        return self.window.output_size(size)
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__} {self.window}" + (f" groups {self.groups}" if self.groups > 1 else "")
+
+
+@dataclass(frozen=True)
+class Conv(Filter):
+    pass
+
+
+@dataclass(frozen=True)
+class Deconv(Filter):
+    def _output_size(self, size: Pair) -> Pair:
+        window = self.window
+        height, width = ((size[i] - 1) * window.stride[i] + window.extent[i] - 2 * window.padding[i] for i in (0, 1))
+        _require(min(height, width) > 0, [(self.in_channels, *size)], "a map that outgrows the padding")
+        return height, width
+
+
+@dataclass(frozen=True)
+class Dense(Weighted):
+    in_features: int
+    out_features: int
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.out_features, self.in_features
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        _require(prod(shape) == self.in_features, [shape], f"1x1x{self.in_features}")
+        return 1, 1, self.out_features
+
+
+@dataclass(frozen=True)
+class Scale(Weighted):
+    """One weight and one bias per channel: BatchNorm, Scale, Bias, or the carrier of a lone activation."""
+
+    channels: int
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return (self.channels,)
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        _require(shape[0] == self.channels, [shape], f"{self.channels}x{shape_text(shape[1:])}")
+        return shape
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """An average counts the padding as zeros, but not what overhangs it."""
+
+    kind: PoolKind
+    window: Window
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        return shape[0], *self.window.output_size(shape[1:])
+
+    def __str__(self) -> str:
+        return f"{self.kind.title()}Pool {self.window}"
+
+
+@dataclass(frozen=True)
+class GlobalPool(Op):
+    kind: PoolKind
+    flat: bool = False
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        return (1, 1, shape[0]) if self.flat else (shape[0], 1, 1)
+
+    def __str__(self) -> str:
+        return f"Global{self.kind.title()}Pool"
+
+
+@dataclass(frozen=True)
+class Eltwise(Op):
+    kind: Literal["sum", "max", "product"]
+
+    def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
+        _require(len(inputs) == 2 and inputs[0] == inputs[1], inputs, "two inputs of one shape")
+        return (inputs[0],)
+
+    def __str__(self) -> str:
+        return f"Eltwise {self.kind}"
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int = 0
+    """Index into the shape: 0 joins channels, 2 joins flat tensors."""
+
+    def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
+        others = {shape[: self.axis] + shape[self.axis + 1 :] for shape in inputs}
+        _require(len(others) == 1, inputs, f"shapes that differ only in {('channels', 'height', 'width')[self.axis]}")
+        joined = list(inputs[0])
+        joined[self.axis] = sum(shape[self.axis] for shape in inputs)
+        return ((joined[0], joined[1], joined[2]),)
+
+
+@dataclass(frozen=True)
+class Slice(Op):
+    channels: tuple[int, ...]
+
+    def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
+        total = sum(self.channels)
+        _require(len(inputs) == 1 and inputs[0][0] == total, inputs, f"one input of {total} channels")
+        return tuple((count, *inputs[0][1:]) for count in self.channels)
+
+
+@dataclass(frozen=True)
+class Crop(Op):
+    """A second input, if there is one, only lends its size."""
+
+    offset: Pair
+    size: Pair
+
+    def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
+        bottom, right = self.offset[0] + self.size[0], self.offset[1] + self.size[1]
+        fits = bool(inputs) and min(self.offset) >= 0 and inputs[0][1] >= bottom and inputs[0][2] >= right
+        _require(fits, inputs[:1], f"a map that holds {shape_text(self.size)} at offset {self.offset}")
+        return ((inputs[0][0], *self.size),)
+
+
+@dataclass(frozen=True)
+class Resize(Op):
+    mode: Literal["nearest", "bilinear"]
+    factor: int
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        return shape[0], shape[1] * self.factor, shape[2] * self.factor
+
+    def __str__(self) -> str:
+        return f"Resize {self.mode} x{self.factor}"
+
+
+@dataclass(frozen=True)
+class Flatten(Op):
+    def _output_shape(self, shape: Shape) -> Shape:
+        return 1, 1, prod(shape)
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    """Over all of a frame's values."""
+
+    shape: Shape | None = None
+    """TI's files may give the output another shape of the same size."""
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        return self.shape if self.shape and prod(self.shape) == prod(shape) else shape
+
+
+@dataclass(frozen=True)
+class ArgMax(Op):
+    """Over the channels."""
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        return 1, *shape[1:]
+
+
+@dataclass(frozen=True)
+class Detection(Op):
+    """SSD's DetectionOutput. Its output is the bytes of seven float32 per box."""
+
+    classes: int
+    background: int
+    code_type: int
+    confidence_threshold: float
+    nms_threshold: float
+    eta: float
+    top_k: int
+    keep_top_k: int
+    share_location: bool
+    variance_encoded: bool
+
+    def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
+        _require(len(inputs) == 2, inputs, "locations and scores")
+        return ((1, 1, 28 * self.keep_top_k),)
+
+
+# The ops below exist only in graphs captured from a model, never on a device.
+
+
+@dataclass(frozen=True)
+class Activate(Op):
+    """Nothing but its layer's activation."""
+
+
+@dataclass(frozen=True)
+class Dropout(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class Opaque(Op):
+    """A module of `qt.nn` that the user placed, which merges with nothing."""
+
+    shapes: tuple[Shape, ...]
+
+    def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
+        return self.shapes
+
+
+@dataclass(frozen=True)
+class Unsupported(Opaque):
+    """Something that no device does, kept so that one report can list every such place."""
+
+    problem: str
+    fix: str
+
+
+def accumulates(op: Op) -> bool:
+    """Whether the op has accumulators, and so an output stage and a range of its own."""
+    if isinstance(op, Pool | GlobalPool):
+        return op.kind == "average"
+    return isinstance(op, Weighted | Eltwise | Concat)
