@@ -1,0 +1,1 @@
+"""Runs layers on whole numbers: for programs read from files, and for `qt.nn` alike."""

@@ -1,0 +1,139 @@
+"""Each op on N x C x H x W tensors, with no rounding. Integer and float runs share these."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.graph import Activation, Layer
+from qemu_tidl.graph.window import Pair, Window
+from qemu_tidl.targets.base import Parameters
+
+
+def size_of(x: Tensor) -> Pair:
+    return x.shape[2], x.shape[3]
+
+
+def per_channel(values: Tensor) -> Tensor:
+    return values.reshape(-1, 1, 1)
+
+
+def swap_channel_axes(weight: Tensor, groups: int) -> Tensor:
+    """Between torch's deconvolution weight, which has input channels first, and ours."""
+    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+
+
+def linear(op: ops.Op, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    match op:
+        case ops.Conv(window=window):
+            x, padding = (F.pad(x, window.borders(size_of(x))), (0, 0)) if window.centred else (x, window.padding)
+            return F.conv2d(x, weight, bias, window.stride, padding, window.dilation, op.groups)
+        case ops.Deconv(window=window):
+            weight = swap_channel_axes(weight, op.groups)
+            return F.conv_transpose2d(x, weight, bias, window.stride, window.padding, 0, op.groups, window.dilation)
+        case ops.Dense():
+            return F.linear(x.flatten(1), weight, bias)[:, None, None]
+    product = x * per_channel(weight)
+    return product if bias is None else product.add_(per_channel(bias))
+
+
+def combine(op: ops.Op, inputs: Sequence[Tensor], gains: Sequence[Any]) -> Tensor:
+    """The accumulators of an op without weights. The result never shares memory with an input."""
+    x = inputs[0]
+    match op:
+        case ops.Eltwise(kind="sum"):
+            return (x * gains[0]).add_(inputs[1], alpha=gains[1])
+        case ops.Eltwise(kind="max"):
+            return torch.maximum(x * gains[0], inputs[1] * gains[1])
+        case ops.Eltwise():
+            return x * inputs[1]
+        case ops.Concat():
+            return torch.cat([part * gain for part, gain in zip(inputs, gains, strict=True)], op.axis + 1)
+        case ops.Pool():
+            return window_sums(x, op.window) * torch.as_tensor(gains[0]).to(x, non_blocking=True)
+    assert isinstance(op, ops.GlobalPool)
+    return _pooled_shape(op, x.sum((2, 3))) * gains[0]
+
+
+def window_sums(x: Tensor, window: Window) -> Tensor:
+    borders = window.borders(size_of(x))
+    return F.avg_pool2d(F.pad(x, borders) if any(borders) else x, window.kernel, window.stride, divisor_override=1)
+
+
+def max_pool(x: Tensor, window: Window, lowest: float = -torch.inf) -> Tensor:
+    """`lowest` is the value of a window that holds only padding."""
+    height, width = window.output_size(size_of(x))
+    borders = window.borders(size_of(x))
+    if x.requires_grad or x.device.type != "cpu":
+        regular = window.rounding != "caffe" and not window.centred
+        if regular and all(2 * pad <= size for pad, size in zip(window.padding, window.kernel, strict=True)):
+            return F.max_pool2d(x, window.kernel, window.stride, window.padding, ceil_mode=window.rounding == "ceil")
+    if any(borders):
+        x = F.pad(x, borders, value=lowest)
+    # torch's kernel always finds the indices too, and is three times slower than this.
+    (rows, columns), (down, across) = window.kernel, window.stride
+    x = reduce(torch.maximum, (x[:, :, i : i + (height - 1) * down + 1 : down] for i in range(rows)))
+    return reduce(torch.maximum, (x[..., i : i + (width - 1) * across + 1 : across] for i in range(columns)))
+
+
+def move(op: ops.Op, x: Tensor, lowest: float = -torch.inf) -> tuple[Tensor, ...]:
+    """The outputs of an op that only selects values."""
+    match op:
+        case ops.Pool():
+            return (max_pool(x, op.window, lowest),)
+        case ops.GlobalPool():
+            return (_pooled_shape(op, x.amax((2, 3))),)
+        case ops.Slice():
+            return tuple(x.split(list(op.channels), 1))
+        case ops.Crop(offset=(top, left), size=(height, width)):
+            return (x[:, :, top : top + height, left : left + width],)
+        case ops.Resize(mode="nearest"):
+            return (F.interpolate(x.float(), scale_factor=op.factor).to(x.dtype),)
+        case ops.ArgMax():
+            return (x.detach().max(1, keepdim=True).indices.float(),)  # the first of equals
+    assert isinstance(op, ops.Flatten)
+    return (x.reshape(len(x), 1, 1, -1),)
+
+
+def _pooled_shape(op: ops.GlobalPool, pooled: Tensor) -> Tensor:
+    return pooled[:, None, None] if op.flat else pooled[..., None, None]
+
+
+def float_sums(layer: Layer, parameters: Parameters, inputs: Sequence[Tensor]) -> Tensor:
+    """What an accumulating layer computes in plain float, before its activation."""
+    op, size = layer.op, size_of(inputs[0])
+    if parameters.weight is not None:
+        return linear(op, inputs[0], parameters.weight, parameters.bias)
+    if isinstance(op, ops.Pool):
+        return combine(op, inputs, [1 / op.window.areas(size)])
+    return combine(op, inputs, [1 / (size[0] * size[1])] if isinstance(op, ops.GlobalPool) else [1.0] * len(inputs))
+
+
+def activate(layer: Layer, parameters: Parameters, sums: Tensor) -> Tensor:
+    if parameters.slope is not None:
+        return F.prelu(sums, parameters.slope)
+    return sums if layer.activation is Activation.NONE else sums.clamp(*layer.activation.bounds)
+
+
+def run_in_float(layer: Layer, parameters: Parameters, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The layer as the float model computes it: the reference for calibration and analysis."""
+    match layer.op:
+        case ops.Input():
+            return (inputs[0],)
+        case ops.Softmax():
+            return (inputs[0].flatten(1).softmax(1).view(inputs[0].shape),)
+        case ops.Resize(mode="bilinear", factor=factor):
+            return (F.interpolate(inputs[0], scale_factor=factor, mode="bilinear"),)
+        case ops.Unsupported(shapes=shapes):
+            return tuple(inputs[0].new_zeros(len(inputs[0]), *shape) for shape in shapes)
+        case op if not ops.accumulates(op):
+            return move(op, inputs[0])
+    return (merged_pool_in_float(layer, activate(layer, parameters, float_sums(layer, parameters, inputs))),)
+
+
+def merged_pool_in_float(layer: Layer, x: Tensor) -> Tensor:
+    return run_in_float(Layer(layer.name, layer.pool), Parameters(), [x])[0] if layer.pool else x

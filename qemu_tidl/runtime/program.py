@@ -1,0 +1,166 @@
+"""A quantized network, ready to run frames as the device does."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qemu_tidl.errors import TidlError, blame
+from qemu_tidl.files import PathLike, write_files
+from qemu_tidl.fixed.format import Format
+from qemu_tidl.fixed.sums import without_autocast
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.graph import Layer
+from qemu_tidl.runtime.step import Step
+from qemu_tidl.runtime.trace import Trace, TracedTensor
+from qemu_tidl.targets.base import History, Network
+from qemu_tidl.targets.folder import read_network
+
+Frame = Any
+"""An integer array of C x H x W; for a network with several inputs, a list of them in order."""
+
+_CPU = torch.device("cpu")
+
+
+class Program:
+    def __init__(self, network: Network) -> None:
+        self.network, self.graph = network, network.graph
+
+    @cached_property
+    def _steps(self) -> list[Step]:
+        network = self.network
+        return [Step(layer, kernel, network.operands(layer, network.formats)) for layer, kernel in network]
+
+    def run(self, frame: Frame) -> Trace:
+        """Run one frame with the stored ranges, as a device runs its first."""
+        with torch.inference_mode():
+            values = self._inputs(frame)
+            for step in self._steps:
+                if step.layer.inputs:
+                    outputs = step([values[data_id] for data_id in step.layer.inputs])
+                    values.update(zip(step.layer.outputs, outputs, strict=True))
+            return self._trace(values, self.network.formats, {})
+
+    def run_layer(self, layer: Layer, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """One layer's outputs on inputs of the caller's choice, such as a device's own dumps."""
+        step = self._steps[self.graph.layers.index(layer)]
+        with torch.inference_mode():
+            return [_array(output, step.kernel.output) for output in step([_tensor(x) for x in inputs])]
+
+    def stream(self, history: History | None = None) -> "Stream":
+        """Run frames in sequence. `History(20, 5, 0)` is TI's default; without one the ranges stay frozen."""
+        return Stream(self, history or History())
+
+    def calibrate(self, frame: Frame) -> "Program":
+        """A program whose ranges are those of this frame's accumulators, as TI's import tool stores them."""
+        network, target = self.network, self.network.target
+        formats: dict[int, Format] = {}
+        records = []
+        with torch.inference_mode(), without_autocast(_CPU):
+            values = self._inputs(frame)
+            for layer, record in zip(self.graph.layers, network.records, strict=True):
+                operands, inputs = (network.operands(layer, formats), [values[data_id] for data_id in layer.inputs])
+                with blame(f"layer '{layer.name}'"):
+                    if ops.accumulates(layer.op):
+                        record = target.calibrated(layer, operands, record, None)
+                        probe = Step(layer, target.kernel(layer, operands, record), operands)
+                        sums = probe.accumulate(inputs, wide=True)
+                        record = target.calibrated(layer, operands, record, probe.extremes(sums))
+                    step = Step(layer, target.kernel(layer, operands, record), operands)
+                if layer.inputs:
+                    outputs = (step.finish(sums),) if ops.accumulates(layer.op) else step(inputs)
+                    values.update(zip(layer.outputs, outputs, strict=True))
+                formats.update(dict.fromkeys(layer.outputs, step.kernel.output))
+                records.append(record)
+        return Program(replace(network, records=tuple(records)))
+
+    def save(self, *paths: PathLike) -> None:
+        """Write the network's files: for `eve`, the net file and then the parameter file."""
+        files = self.network.target.write(self.network)
+        if len(paths) != len(files):
+            raise TidlError(f"save needs {len(files)} paths, for {' and '.join(files)}; it got {len(paths)}.")
+        write_files(dict(zip(map(Path, paths), files.values(), strict=True)))
+
+    def _inputs(self, frame: Frame) -> dict[int, Tensor]:
+        ids = self.graph.inputs
+        frames = list(frame) if len(ids) > 1 and isinstance(frame, list | tuple) else [frame]
+        if len(frames) != len(ids):
+            raise TidlError(
+                f"The network has {len(ids)} inputs and got {len(frames)}. Pass a list with one array each."
+            )
+        return {data_id: _tensor(self.network.fit_frame(data_id, x)) for data_id, x in zip(ids, frames, strict=True)}
+
+    def _trace(
+        self, values: Mapping[int, Tensor], formats: Mapping[int, Format], saturated: Mapping[int, int]
+    ) -> Trace:
+        name, evidence = self.graph.tensor_name, self.network.evidence
+        tensors = {
+            i: TracedTensor(name(i), _array(values[i], formats[i]), formats[i], evidence[i], saturated.get(i))
+            for i in self.graph.shapes
+        }
+        return Trace(self.network, tensors)
+
+
+class Stream:
+    """A device between frames: its ranges follow the frames that it has seen."""
+
+    def __init__(self, program: Program, history: History) -> None:
+        self.program, self.history = program, history
+        self.reset()
+
+    def reset(self) -> None:
+        """Go back to the stored ranges, as a device does when it is set up again."""
+        self.frames_seen = 0
+        self._records = list(self.program.network.records)
+
+    def run(self, frame: Frame) -> Trace:
+        network, moving = self.program.network, self.history != History()
+        formats: dict[int, Format] = {}
+        saturated, records = {}, list(self._records)
+        with torch.inference_mode(), without_autocast(_CPU):
+            values = self.program._inputs(frame)
+            for index, step in enumerate(self.program._steps):
+                layer = step.layer
+                if moving:
+                    operands = network.operands(layer, formats)
+                    kernel = network.target.kernel(layer, operands, records[index])
+                    step = Step(layer, kernel, operands, weights=step.weights)
+                inputs = [values[data_id] for data_id in layer.inputs]
+                if ops.accumulates(layer.op):
+                    sums = step.accumulate(inputs, wide=moving)
+                    seen = step.extremes(sums)
+                    saturated[layer.outputs[0]] = step.count_saturated(sums, seen)
+                    if moving:
+                        records[index] = network.target.after_frame(
+                            layer, records[index], seen, self.history, self.frames_seen
+                        )
+                    values[layer.outputs[0]] = step.finish(sums)
+                elif inputs:
+                    values.update(zip(layer.outputs, step(inputs), strict=True))
+                formats.update(dict.fromkeys(layer.outputs, step.kernel.output))
+            self._records, self.frames_seen = records, self.frames_seen + 1
+            return self.program._trace(values, formats, dict.fromkeys(values, 0) | saturated)
+
+
+def load(net: PathLike, params: PathLike | None = None) -> Program:
+    """Load TI's or our net and parameter files, or with one argument an export folder."""
+    if params is None and not Path(net).is_dir():
+        raise TidlError(f"{net}: not an export folder. To load a net file, name its parameter file too.")
+    return Program(read_network(net, params))
+
+
+def _tensor(values: np.ndarray) -> Tensor:
+    """A copy, so that no trace shares memory with the caller's array."""
+    pixels = np.array(values.transpose(1, 2, 0), np.float32 if values.itemsize > 1 else None, order="C")
+    return torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+
+
+def _array(values: Tensor, format: Format) -> np.ndarray:
+    array = values.numpy()[0]
+    # Through int32, so that a type of the other sign wraps, as it does in the device's buffer.
+    return array if array.dtype == format.dtype else array.astype(np.int32).astype(format.dtype)

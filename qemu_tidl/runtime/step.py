@@ -1,0 +1,183 @@
+"""One layer bound to its integers. Training, `eval()` and programs all run through here."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qemu_tidl.fixed.byte_sums import ByteSum, Geometry, byte_sum
+from qemu_tidl.fixed.format import Format
+from qemu_tidl.fixed.gradients import Observer, requantize_, requantize_to_bytes, straight_through
+from qemu_tidl.fixed.sums import FLOAT32_EXACT, FloatSum, centred, without_autocast
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.graph import Layer
+from qemu_tidl.runtime.detection import detect
+from qemu_tidl.runtime.operations import combine, linear, max_pool, move, per_channel, window_sums
+from qemu_tidl.targets.base import Kernel, Operand
+
+
+class Weights:
+    """A layer's integer weights, prepared once for the fastest kernel that is exact on this machine."""
+
+    def __init__(self, op: ops.Op, weight: Any, format: Format) -> None:
+        self._op, self._format = op, format
+        self._weight = torch.as_tensor(weight, dtype=torch.float32)
+
+    @cached_property
+    def _in_bytes(self) -> ByteSum | None:
+        op = self._op
+        if not isinstance(op, ops.Conv) or op.window.centred or self._weight.requires_grad:
+            return None
+        geometry = Geometry(op.window.stride, op.window.padding, op.window.dilation, op.groups)
+        return byte_sum(self._weight, geometry, self._format)
+
+    @cached_property
+    def _in_floats(self) -> FloatSum:
+        weight = self._weight
+        if weight.dim() == 4:
+            weight = weight.contiguous(memory_format=torch.channels_last)
+        return FloatSum(partial(linear, self._op), weight, self._format)
+
+    def sums(self, x: Tensor, bias: Tensor | None, bias_peak: float, wide: bool) -> Tensor:
+        fast = None if x.requires_grad or (bias is not None and bias.requires_grad) else self._in_bytes
+        if fast and fast.bound + bias_peak < FLOAT32_EXACT:
+            return fast(x, bias, wide)
+        return self._in_floats(x, bias, bias_peak, wide)
+
+
+class Step:
+    """Runs a layer on tensors of whole numbers.
+
+    With `exact` off, sums stay in float32 without a proof that they fit. That spares training the proof's
+    cost and its wait for the GPU, and changes a result only where a sum passes 2^24 or cuDNN uses a transform.
+    """
+
+    def __init__(
+        self,
+        layer: Layer,
+        kernel: Kernel,
+        inputs: Sequence[Operand],
+        *,
+        exact: bool = True,
+        weights: Weights | None = None,
+    ) -> None:
+        self.layer, self.kernel, self.exact = layer, kernel, exact
+        self.formats = [operand.format for operand in inputs]
+        self.weights = weights
+        if weights is None and exact and kernel.weight is not None:
+            self.weights = Weights(layer.op, kernel.weight, self.formats[0])
+        self._accumulates = ops.accumulates(layer.op)
+        self._shapes = [operand.shape for operand in inputs]
+
+    def __call__(self, inputs: Sequence[Tensor], observe: Observer | None = None) -> tuple[Tensor, ...]:
+        with without_autocast(inputs[0].device):
+            if self._accumulates:
+                return (self.finish(self.accumulate(inputs), observe),)
+            match self.layer.op:
+                case ops.Softmax():
+                    return (self._softmax(inputs[0]).view(-1, *self.layer.output_shapes(self._shapes)[0]),)
+                case ops.Detection() as op:
+                    return (self._detect(op, inputs),)
+                case op:
+                    return move(op, inputs[0], self.formats[0].low)
+
+    def accumulate(self, inputs: Sequence[Tensor], wide: bool = False) -> Tensor:
+        """The accumulators, before ReLU. Beyond 2^24, where outputs saturate, they are exact only if `wide`."""
+        kernel, wide = self.kernel, wide or self._needs_float64
+        if self.weights:
+            sums = self.weights.sums(inputs[0], self._bias, self._bias_peak, wide)
+        elif kernel.weight is not None:
+            sums = linear(self.layer.op, centred(inputs[0], self.formats[0]), kernel.weight, self._bias)
+        else:
+            operands = [centred(x, format, self._sum_type) for x, format in zip(inputs, self.formats, strict=True)]
+            sums = combine(self.layer.op, operands, kernel.gains)
+            if self._bias is not None:
+                sums = sums.add_(per_channel(self._bias.to(sums, non_blocking=True)))
+        if kernel.slope is None:
+            return sums
+        sums = sums.double() if self.exact else sums
+        sums = F.prelu(sums, torch.as_tensor(kernel.slope).to(sums))
+        return straight_through(sums.detach().floor(), sums)
+
+    def finish(self, sums: Tensor, observe: Observer | None = None, gain: float | None = None) -> Tensor:
+        """The output stage and the merged pool. It uses `sums` up. `gain` replaces the kernel's."""
+        pool, output = self.layer.pool, self.kernel.output
+        if pool and pool.kind == "max":  # rounding is monotonic, so pooling first only saves work
+            sums = max_pool(sums, pool.window)
+        if self._needs_float64:
+            sums = sums.double()
+        factor = self._gain(sums) if gain is None else gain
+        if self.exact and output.bits == 8 and not sums.requires_grad and not observe:
+            values = requantize_to_bytes(sums, factor, *self.kernel.limits, output.signed)
+        else:
+            values = requantize_(sums, factor, *self.kernel.limits, observe).float()
+        if pool and pool.kind == "average":
+            total = window_sums(values.float(), pool.window)
+            values = requantize_(total, 1 / prod(pool.window.kernel), output.low - 1, output.high + 1)
+        return values
+
+    def extremes(self, sums: Tensor) -> tuple[int, int]:
+        """The range of the accumulators after the activation."""
+        floor = -np.inf if self.kernel.floor is None else self.kernel.floor
+        cap = np.inf if self.kernel.cap is None else self.kernel.cap
+        low, high = (int(min(max(float(extreme), floor), cap)) for extreme in (sums.amin(), sums.amax()))
+        return low, high
+
+    def count_saturated(self, sums: Tensor, extremes: tuple[int, int]) -> int:
+        """How many values the output's range cuts off. Those that the activation cuts off do not count."""
+        lowest, beyond = self.kernel.output.low - 0.5, self.kernel.output.high + 0.5
+        if all(np.all((lowest <= end * self.kernel.gain) & (end * self.kernel.gain < beyond)) for end in extremes):
+            return 0
+        levels = sums.double().clamp(*map(float, extremes))
+        levels *= self._gain(levels)
+        return int(((levels < lowest) | (levels >= beyond)).count_nonzero())
+
+    @property
+    def _needs_float64(self) -> bool:
+        return self.exact and not self.kernel.fits_float32
+
+    def _gain(self, like: Tensor) -> float | Tensor:
+        gain = self.kernel.gain
+        return per_channel(torch.from_numpy(gain).to(like, non_blocking=True)) if isinstance(gain, np.ndarray) else gain
+
+    @cached_property
+    def _bias(self) -> Tensor | None:
+        if self.kernel.bias is None:
+            return None
+        bias = torch.as_tensor(self.kernel.bias)
+        return bias.double() if self.exact and self._bias_peak >= FLOAT32_EXACT else bias.float()
+
+    @cached_property
+    def _bias_peak(self) -> float:
+        return 0.0 if self.kernel.bias is None else float(torch.as_tensor(self.kernel.bias).detach().abs().max())
+
+    @cached_property
+    def _sum_type(self) -> torch.dtype:
+        """float32 if the sums of an op without weights provably fit it."""
+        if not self.exact:
+            return torch.float32
+        op, peaks = self.layer.op, [format.peak for format in self.formats]
+        bound = sum(peak * float(np.max(np.abs(gain))) for peak, gain in zip(peaks, self.kernel.gains, strict=True))
+        if isinstance(op, ops.Pool | ops.GlobalPool):
+            bound *= prod(op.window.kernel if isinstance(op, ops.Pool) else self._shapes[0][1:])
+        elif op == ops.Eltwise("product"):
+            bound = prod(peaks)
+        return torch.float32 if bound + self._bias_peak < FLOAT32_EXACT else torch.float64
+
+    def _softmax(self, x: Tensor) -> Tensor:
+        logits = x.flatten(1).double()
+        odds = ((logits - logits.detach().amax(1, keepdim=True)) * self.kernel.softmax_step).exp()
+        levels = odds * self.kernel.output.high / odds.sum(1, keepdim=True)
+        return straight_through(levels.detach().floor(), levels).float()
+
+    def _detect(self, op: ops.Detection, inputs: Sequence[Tensor]) -> Tensor:
+        assert self.kernel.priors is not None
+        locations, scores = (format.to_real(x.numpy()) for x, format in zip(inputs, self.formats, strict=True))
+        with np.errstate(all="ignore"):
+            boxes = detect(op, self.kernel.priors, locations, scores)
+        return torch.from_numpy(boxes.view(self.kernel.output.dtype).reshape(1, 1, 1, -1))

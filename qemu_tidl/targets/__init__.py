@@ -1,0 +1,6 @@
+"""The devices. A target is a frozen value that supplies arithmetic, limits and files."""
+
+from qemu_tidl.targets.base import Target
+from qemu_tidl.targets.eve import Eve
+
+__all__ = ["Eve", "Target"]

@@ -1,0 +1,304 @@
+"""The seam between a device's rules and the code that all devices share. Nothing here imports torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+
+from qemu_tidl.errors import TidlError, blame
+from qemu_tidl.fixed.format import Format
+from qemu_tidl.fixed.rounding import clamp, round_shift
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.graph import Graph, Layer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Array = Any
+"""Whole numbers: a NumPy array when read from a file, a torch tensor when quantized from a model."""
+
+Record = Any
+"""What a target stores for one layer: a frozen dataclass that only that target reads."""
+
+Span = tuple[float, float]
+"""The lowest and the highest real value of a tensor."""
+
+
+class Evidence(IntEnum):
+    """How well a rule is established, from weakest to strongest."""
+
+    GUESS = 0
+    CONSISTENT = 1
+    EXACT = 2
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+class Parameters(NamedTuple):
+    """A layer's float parameters with BatchNorm folded in. The weight has the op's `weight_shape`."""
+
+    weight: "Tensor | None" = None
+    bias: "Tensor | None" = None
+    slope: "Tensor | None" = None
+
+
+class Operand(NamedTuple):
+    format: Format
+    shape: ops.Shape
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """All the integers that one layer computes with. With `x` the inputs less their zero points:
+
+    acc = op(x, weight or gains) + bias
+    acc = floor(acc * slope) where acc < 0, if there is a slope; then kept within floor..cap
+    out = (acc * multiplier + half) >> shift, saturated to the output format
+    """
+
+    output: Format
+    evidence: Evidence = Evidence.EXACT
+    weight: Array = None
+    bias: Array = None
+    gains: tuple[Any, ...] = ()
+    """One factor per input; for a windowed average, a map of one per output position."""
+    slope: Array = None
+    floor: int | None = None
+    cap: int | None = None
+    multiplier: Any = 1
+    shift: Any = 0
+    """The multiplier and the shift are integers, or NumPy arrays of one per channel."""
+    accumulator_scale: Any = 1.0
+    """Accumulator units per real unit."""
+    softmax_step: float = 0.0
+    """What one input level is worth to a softmax."""
+    priors: np.ndarray | None = None
+
+    @cached_property
+    def gain(self) -> Any:
+        return self.multiplier * 0.5**self.shift
+
+    @cached_property
+    def limits(self) -> tuple[int, int]:
+        """The output's range. Rounding is monotonic, so an activation's bounds can join the saturation."""
+        low, high = self.output.low, self.output.high
+        return (
+            low if self.floor is None else clamp(round_shift(self.floor * self.multiplier, self.shift), low, high),
+            high if self.cap is None else clamp(round_shift(self.cap * self.multiplier, self.shift), low, high),
+        )
+
+    @cached_property
+    def fits_float32(self) -> bool:
+        """Whether `acc * multiplier` is below 2^24 wherever the output does not saturate."""
+        return self.slope is None and int(np.max(self.shift)) + self.output.bits <= 24
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An `error` cannot run on the device; a `warning` runs, at a risk or a cost."""
+
+    severity: Literal["error", "warning"]
+    layer: str
+    code: str
+    problem: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.layer}: {self.problem}. {self.fix}."
+
+
+def refuse_errors(findings: Sequence[Finding]) -> None:
+    if errors := [finding for finding in findings if finding.severity == "error"]:
+        raise TidlError("The device cannot run this model:\n" + "\n".join(f"- {error}" for error in errors))
+
+
+@dataclass(frozen=True)
+class History:
+    """How a device blends each frame's ranges into its own, in percent. The default freezes them."""
+
+    early: int = 0
+    """TI's `quantHistoryParam1`: the new frame's weight during the first ten frames."""
+    late: int = 0
+    """TI's `quantHistoryParam2`: its weight after that."""
+    margin: int = 0
+    """TI's `quantMargin`: how much wider than the blend the next frame's range is."""
+
+    def __post_init__(self) -> None:
+        if not all(0 <= value <= 100 for value in (self.early, self.late, self.margin)):
+            raise TidlError(f"range history is three percentages from 0 to 100, such as TI's 20 5 0; got {self}")
+
+
+class Target(ABC):
+    name: ClassVar[str]
+
+    # What the device can run.
+
+    @abstractmethod
+    def supports(self, op: ops.Op) -> bool:
+        """Whether to use a Deconv, Resize or Crop as it is. If not, `qt.nn` builds it from other layers."""
+
+    @abstractmethod
+    def merges_pool(self, layer: Layer, pool: ops.Pool, shape: ops.Shape) -> bool:
+        """Whether `layer`, whose output has `shape`, can take in the pool that follows it."""
+
+    @abstractmethod
+    def needs_tail(self, op: ops.Op, has_extras: bool) -> bool:
+        """Whether a scale layer must follow the op, and take over its bias, BatchNorm and activation."""
+
+    @abstractmethod
+    def conversions(self, op: ops.Op, inputs: Sequence[Format]) -> Sequence[Span | None]:
+        """For each input that `op` cannot take as it is, the range to requantize it to first."""
+
+    @abstractmethod
+    def violations(self, graph: Graph) -> list[Finding]:
+        """Every limit that the graph breaks."""
+
+    def hazards(self, network: "Network") -> list[Finding]:
+        """Every place where the network's integers lose accuracy or leave the known ground."""
+        return []
+
+    def for_layer(self, graph: Graph, layer: Layer) -> "Target":
+        """The target as it applies to one layer, for devices whose arithmetic depends on the neighbours."""
+        return self
+
+    # Its arithmetic.
+
+    def summarize(self, parameters: Parameters) -> "list[Tensor]":
+        """The statistics that `quantize` needs on the host: here each parameter's minimum and maximum."""
+        return [extreme for values in parameters if values is not None for extreme in (values.amin(), values.amax())]
+
+    @abstractmethod
+    def quantize(
+        self, layer: Layer, inputs: Sequence[Operand], parameters: Parameters, summary: np.ndarray, span: Span | None
+    ) -> Record:
+        """What the device stores for a layer whose output covers `span`. It reads no tensor's values back."""
+
+    @abstractmethod
+    def kernel(self, layer: Layer, inputs: Sequence[Operand], record: Record) -> Kernel:
+        """The integers that the device computes with, given what it stores."""
+
+    def calibrated(
+        self, layer: Layer, inputs: Sequence[Operand], record: Record, seen: tuple[int, int] | None
+    ) -> Record:
+        """The record with the range of accumulators `seen` on one frame; given None, with any usable range."""
+        raise TidlError(f"{self.name} takes its ranges from the model: use qt.calibrate, then export again")
+
+    def after_frame(self, layer: Layer, record: Record, seen: tuple[int, int], history: History, frame: int) -> Record:
+        """The record for the next frame, given the accumulators seen on frame number `frame`."""
+        return record
+
+    # Its files.
+
+    @abstractmethod
+    def describe(self, layer: Layer, record: Record, kernel: Kernel | None) -> dict[str, Any]:
+        """The few settings of a layer that people look up, under TI's names."""
+
+    def legalize(self, network: "Network") -> "Network":
+        """The network in a form that the files allow. Each tensor keeps its id and its leading channels."""
+        return network
+
+    @abstractmethod
+    def write(self, network: "Network") -> dict[str, bytes]:
+        """The files, by name, that hold the network."""
+
+    @abstractmethod
+    def read(self, file: Callable[[str], bytes]) -> "Network":
+        """The inverse of `write`, given the contents of each file by name."""
+
+    @abstractmethod
+    def companions(self, network: "Network", onnx_operators: set[str]) -> dict[str, bytes]:
+        """The settings for TI's tools that go with an export."""
+
+    @abstractmethod
+    def trace_file(self, data_id: int, values: np.ndarray) -> tuple[str, bytes]:
+        """A tensor's name and bytes, as TI's tools dump it on a PC."""
+
+
+@dataclass(frozen=True)
+class Network:
+    """A graph and what the device stores for each of its layers."""
+
+    target: Target
+    graph: Graph
+    records: tuple[Record, ...] = field(repr=False)
+    image: bytes | None = field(default=None, repr=False)
+    """The file that it was read from, whose unused fields survive a rewrite."""
+
+    def operands(self, layer: Layer, formats: dict[int, Format]) -> list[Operand]:
+        return [Operand(formats[data_id], self.graph.shapes[data_id]) for data_id in layer.inputs]
+
+    def input_format(self, data_id: int) -> Format:
+        """Known even before the network is calibrated."""
+        layer = self.graph.producers[data_id]
+        return self.target.kernel(layer, [], self.records[self.graph.layers.index(layer)]).output
+
+    def fit_frame(self, data_id: int, frame: Any) -> np.ndarray:
+        """A caller's array as the network's input: checked, in the input's type, with any spare plane added."""
+        values, shape, format = np.asarray(frame), self.graph.shapes[data_id], self.input_format(data_id)
+        with blame(f"input '{self.graph.tensor_name(data_id)}'"):
+            if values.dtype.kind not in "iu" and not (values.dtype.kind == "f" and (values % 1 == 0).all()):
+                raise TidlError(
+                    f"got {values.dtype} values, needs integers. Quantize real values first: "
+                    f"floor(real * {format.inverse_scale:g} + 0.5) + {format.zero_point}"
+                )
+            given = values.shape
+            values = values[0] if values.ndim == 4 and len(values) == 1 else values
+            values = values.reshape((1,) * (3 - values.ndim) + values.shape)
+            if values.shape == (1, *shape[1:]) and self.has_spare_plane(data_id):
+                values = np.concatenate([values, np.zeros_like(values)])
+            if values.shape != shape:
+                raise TidlError(
+                    f"got a frame of {ops.shape_text(given)}, needs {ops.shape_text(shape)} (channels, height, width)"
+                )
+            if values.dtype != format.dtype and (values.min() < format.low or values.max() > format.high):
+                raise TidlError(
+                    f"got values from {values.min()} to {values.max()}, needs {format.low} to {format.high} "
+                    f"({format.dtype.name}). Check the frame's sign and preprocessing"
+                )
+        return values.astype(format.dtype, copy=False)
+
+    def has_spare_plane(self, data_id: int) -> bool:
+        """Whether an input's second channel only pads a one-channel image: no weight ever reads it."""
+        if self.graph.shapes[data_id][0] != 2 or data_id in self.graph.outputs:
+            return False
+        kernels = {layer.outputs: kernel for layer, kernel in self}
+        for reader in self.graph.consumers[data_id]:
+            weight = kernels[reader.outputs].weight
+            if isinstance(reader.op, ops.Conv) and reader.op.groups == 1:
+                if weight is None or weight[:, 1].any():
+                    return False
+            elif isinstance(reader.op, ops.Slice | ops.ArgMax) or not self.has_spare_plane(reader.outputs[0]):
+                return False
+        return bool(self.graph.consumers[data_id])
+
+    @cached_property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """Each layer's kernel on the first frame."""
+        formats: dict[int, Format] = {}
+        kernels = []
+        for layer, record in zip(self.graph.layers, self.records, strict=True):
+            with blame(f"layer '{layer.name}'"):
+                kernels.append(self.target.kernel(layer, self.operands(layer, formats), record))
+            formats.update(dict.fromkeys(layer.outputs, kernels[-1].output))
+        return tuple(kernels)
+
+    def __iter__(self) -> Iterator[tuple[Layer, Kernel]]:
+        return zip(self.graph.layers, self.kernels, strict=True)
+
+    @cached_property
+    def formats(self) -> dict[int, Format]:
+        return {data_id: kernel.output for layer, kernel in self for data_id in layer.outputs}
+
+    @cached_property
+    def evidence(self) -> dict[int, Evidence]:
+        """For each tensor, the weakest rule that it has passed through."""
+        weakest: dict[int, Evidence] = {}
+        for layer, kernel in self:
+            level = min([kernel.evidence, *(weakest[data_id] for data_id in layer.inputs)])
+            weakest.update(dict.fromkeys(layer.outputs, level))
+        return weakest

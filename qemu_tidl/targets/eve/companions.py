@@ -1,0 +1,65 @@
+"""The configs that let TI's own tools take an export folder."""
+
+from qemu_tidl.graph import ops
+from qemu_tidl.targets.base import Network
+
+_IMPORTABLE = {
+    "Add", "ArgMax", "AveragePool", "BatchNormalization", "Concat", "Conv", "Dropout", "Gemm",
+    "GlobalAveragePool", "MaxPool", "Relu", "Reshape", "Softmax", "Sum", "Transpose",
+}  # fmt: skip
+
+
+def configs(network: Network, weight_bits: int, onnx_operators: set[str]) -> dict[str, bytes]:
+    """TI's parser needs blanks around `=`, no comment behind a value, and no slash in an output path."""
+    first, record = next(
+        pair for pair in zip(network.graph.layers, network.records, strict=True) if isinstance(pair[0].op, ops.Input)
+    )
+    channels, height, width = network.graph.shapes[first.outputs[0]]
+    size = {"inWidth": width, "inHeight": height}
+    unlisted = ", ".join(sorted(onnx_operators - _IMPORTABLE))
+    import_notes = [
+        "Imports model.onnx with TI's quantizer. The result differs from net.bin and params.bin,",
+        "which are the files that the model was trained for. Run it from this folder.",
+        *([f"TI's ONNX importer does not list {unlisted}; qemu-tidl import reads them."] if unlisted else []),
+    ]
+    import_keys = {
+        "modelType": 2,
+        "inputNetFile": '"model.onnx"',
+        "outputNetFile": '"imported_net.bin"',
+        "outputParamsFile": '"imported_params.bin"',
+        "numParamBits": weight_bits,
+        "quantizationStyle": 1,
+        "inElementType": int(record.signed),
+        "inQuantFactor": record.input_q,
+        **size,
+        "sampleInData": '"input.bin"',
+        "rawSampleInData": 1,
+        "numSampleInData": 1,
+        "tidlStatsTool": '"eve_test_dl_algo.out.exe"',
+    }
+    inference_notes = [
+        "For tidl-api. Run it from this folder.",
+        "History 0, 0, 0 freezes the ranges, so that every frame gives what the model's eval() gives.",
+    ]
+    inference_keys = {
+        "numFrames": 1,
+        "inData": '"input.bin"',
+        "outData": '"device_output.bin"',
+        "netBinFile": '"net.bin"',
+        "paramsBinFile": '"params.bin"',
+        **size,
+        "inNumChannels": channels,
+        "quantHistoryParam1": 0,
+        "quantHistoryParam2": 0,
+        "quantMargin": 0,
+    }
+    model_channels = {"inNumChannels": 1 if network.has_spare_plane(first.outputs[0]) else channels}
+    return {
+        "import_config.txt": _text(import_notes, import_keys | model_channels),
+        "infer_config.txt": _text(inference_notes, inference_keys),
+    }
+
+
+def _text(notes: list[str], keys: dict[str, object]) -> bytes:
+    lines = [*(f"# {note}" for note in notes), *(f"{key} = {value}" for key, value in keys.items())]
+    return "".join(f"{line}\n" for line in lines).encode()

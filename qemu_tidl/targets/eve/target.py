@@ -1,0 +1,167 @@
+"""The `eve` target: its settings, and the wiring of its rules to the shared interface."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from qemu_tidl.errors import TidlError, blame
+from qemu_tidl.files import PathLike, read_bytes
+from qemu_tidl.fixed.format import Format
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.graph import Graph, Layer
+from qemu_tidl.graph.window import Window
+from qemu_tidl.targets.base import Finding, History, Kernel, Network, Operand, Parameters, Span, Target
+from qemu_tidl.targets.eve import (
+    arithmetic,
+    companions,
+    layout,
+    limits,
+    net_reader,
+    net_writer,
+    param_file,
+    quantizer,
+    ti_quantizer,
+    tuned_quantizer,
+)
+from qemu_tidl.targets.eve.legalize import legalize
+from qemu_tidl.targets.eve.record import MAX_ELTWISE_GAIN, EveRecord
+
+_MERGEABLE_POOL = Window((2, 2), (2, 2))
+_MAX_NET_BYTES = 1 << 28
+
+
+@dataclass(frozen=True)
+class Eve(Target):
+    """TIDL 1.x on TDA2 and AM57x.
+
+    Args:
+        weight_bits: 4 to 12. Activations always have 8 bits.
+        quantizer: "tuned" picks scales that the device applies accurately; "ti" is TI's import tool's.
+        round_add: TI's `quantRoundAdd`, for the "ti" quantizer.
+        layout: the net file's layout: "B" for TIDL 01.02 and tidl-api 1.3 on, "A" for earlier releases.
+    """
+
+    name: ClassVar[str] = "eve"
+
+    weight_bits: int = 8
+    quantizer: Literal["tuned", "ti"] = "tuned"
+    round_add: int = 50
+    layout: Literal["A", "B"] = "B"
+
+    def __post_init__(self) -> None:
+        allowed: dict[str, tuple[Sequence[object], str]] = {
+            "weight_bits": (range(4, 13), "4 to 12"),
+            "quantizer": (("tuned", "ti"), '"tuned" or "ti"'),
+            "round_add": (range(101), "0 to 100"),
+            "layout": (("A", "B"), '"A" or "B"'),
+        }
+        for name, (values, text) in allowed.items():
+            if getattr(self, name) not in values:
+                raise TidlError(f"Eve's {name} is {getattr(self, name)!r}; it must be {text}.")
+
+    def supports(self, op: ops.Op) -> bool:
+        # TI's library was seen to lose Q in a Crop, which ruins every layer behind it.
+        return isinstance(op, ops.Deconv) and op.depthwise and op.window.stride == (2, 2)
+
+    def merges_pool(self, layer: Layer, pool: ops.Pool, shape: ops.Shape) -> bool:
+        is_even = shape[1] % 2 == shape[2] % 2 == 0
+        return isinstance(layer.op, ops.Conv) and is_even and replace(pool.window, rounding="floor") == _MERGEABLE_POOL
+
+    def needs_tail(self, op: ops.Op, has_extras: bool) -> bool:
+        # No file of TI's has a Deconv2D with a bias or a ReLU. A product's Q is not its true scale.
+        return (isinstance(op, ops.Deconv) and has_extras) or op == ops.Eltwise("product")
+
+    def conversions(self, op: ops.Op, inputs: Sequence[Format]) -> Sequence[Span | None]:
+        """Element-wise and Concat inputs must share an element type, and a sum's gains must stay in bounds."""
+        signed = any(format.signed for format in inputs)
+        reaches = [format.span[1] for format in inputs]
+        least = 0.0
+        if isinstance(op, ops.Eltwise) and op.kind != "product":
+            least = max(reaches) * 256 / MAX_ELTWISE_GAIN * 1.02  # the margin covers drift and the flooring of Q
+        return [
+            None if format.signed == signed and reach >= least else (-max(reach, least) * signed, max(reach, least))
+            for format, reach in zip(inputs, reaches, strict=True)
+        ]
+
+    def violations(self, graph: Graph) -> list[Finding]:
+        return limits.violations(graph)
+
+    def quantize(
+        self, layer: Layer, inputs: Sequence[Operand], parameters: Parameters, summary: np.ndarray, span: Span | None
+    ) -> EveRecord:
+        if span is None or isinstance(layer.op, ops.Concat):
+            return quantizer.record_without_range(layer.op, inputs)
+        if isinstance(layer.op, ops.Input):
+            return quantizer.input_record(span, limit_q=self.quantizer == "tuned")
+        request = quantizer.Request(layer, inputs, parameters, summary, span, self.weight_bits)
+        if self.quantizer == "ti":
+            return ti_quantizer.quantize(request, self.round_add)
+        return tuned_quantizer.quantize(request)
+
+    def kernel(self, layer: Layer, inputs: Sequence[Operand], record: EveRecord) -> Kernel:
+        return arithmetic.kernel(layer, inputs, record)
+
+    def calibrated(
+        self, layer: Layer, inputs: Sequence[Operand], record: EveRecord, seen: tuple[int, int] | None
+    ) -> EveRecord:
+        return arithmetic.calibrated(layer, inputs, record, seen)
+
+    def after_frame(
+        self, layer: Layer, record: EveRecord, seen: tuple[int, int], history: History, frame: int
+    ) -> EveRecord:
+        return arithmetic.after_frame(layer, record, seen, history, frame)
+
+    def describe(self, layer: Layer, record: EveRecord, kernel: Kernel | None) -> dict[str, Any]:
+        settings: dict[str, Any] = {"Q": arithmetic.q_of(kernel.output)} if kernel else {}
+        settings["group"] = record.group
+        if ops.accumulates(layer.op) and record.range[0] <= record.range[1]:
+            settings |= {"min": record.range[0], "max": record.range[1]}
+        if isinstance(layer.op, ops.Conv):
+            settings["kernel"] = "dense" if record.dense_kernel else "sparse"
+        return settings
+
+    def legalize(self, network: Network) -> Network:
+        return legalize(network)
+
+    def write(self, network: Network) -> dict[str, bytes]:
+        return {
+            "net.bin": net_writer.encode(network, self.weight_bits, self.layout),
+            "params.bin": param_file.encode(network, self.weight_bits),
+        }
+
+    def read(self, file: Callable[[str], bytes]) -> Network:
+        with blame("net.bin"):
+            network = decode_net(file("net.bin"))
+        with blame("params.bin"):
+            return with_parameters(network, file("params.bin"))
+
+    def companions(self, network: Network, onnx_operators: set[str]) -> dict[str, bytes]:
+        return companions.configs(network, self.weight_bits, onnx_operators)
+
+    def trace_file(self, data_id: int, values: np.ndarray) -> tuple[str, bytes]:
+        """The import tool adds 128 to signed values."""
+        stored = values.view(np.uint8) ^ np.uint8(128) if values.dtype == np.int8 else values
+        return f"trace_dump_{data_id}_{values.shape[2]}x{values.shape[1]}.y", stored.tobytes()
+
+
+def decode_net(image: bytes) -> Network:
+    graph, records, weight_bits = net_reader.decode(image)
+    return Network(Eve(weight_bits, layout=layout.layout_of(image) or "B"), graph, records, image)
+
+
+def with_parameters(network: Network, content: bytes) -> Network:
+    assert isinstance(network.target, Eve)
+    return replace(network, records=param_file.decode(network, network.target.weight_bits, content))
+
+
+def read_files(net: PathLike, params: PathLike | None = None) -> Network:
+    """TI's pair of files. Without `params`, the network knows its graph and scales but cannot run."""
+    image, content = read_bytes(net, _MAX_NET_BYTES), None if params is None else read_bytes(params)
+    with blame(net):
+        if content is not None and layout.layout_of(content) and not layout.layout_of(image):
+            raise TidlError(f"this is not a net file, and {params} is one. Swap the two: the net file comes first")
+        network = decode_net(image)
+    with blame(params):
+        return network if content is None else with_parameters(network, content)

@@ -1,0 +1,107 @@
+"""A quantizer that picks scales under which the device's own roundings are harmless.
+
+TI's tool fixes the weight scale first and accepts whatever multiplier and bias factor follow. This one picks
+the output's Q and a whole multiplier first, then the finest weight scale that makes them agree.
+
+Its ranges are whole multiples of the top level. TI's files leave a few ways of rounding the output's Q open,
+and on such ranges they coincide.
+"""
+
+from math import ceil, floor, inf
+from typing import TYPE_CHECKING
+
+from qemu_tidl.fixed.rounding import clamp
+from qemu_tidl.targets.base import Span
+from qemu_tidl.targets.eve.arithmetic import SHIFT, accumulation, bias_factor, multiplier_for, q_of, top_of
+from qemu_tidl.targets.eve.quantizer import Request, q_for, smallest_divisor
+from qemu_tidl.targets.eve.record import INT32_MAX, MAX_BIAS_FACTOR, Codes, EveRecord
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Range history moves the multiplier off its exact value, by up to 1 / (2 * multiplier).
+_MIN_MULTIPLIER = 16
+# Flooring biasQ can nearly double the factor that was aimed at; it cannot when biasQ is large.
+_USUAL_BIAS_FACTOR = MAX_BIAS_FACTOR // 2
+_LARGE_BIAS_FACTOR = MAX_BIAS_FACTOR * 49 // 50
+_BIAS_STEPS_PER_LEVEL = 32
+# Below this, rounding the divisor down would cost few-bit weights too many of their levels.
+_COARSE_DIVISOR = 32
+
+
+def quantize(request: Request) -> EveRecord:
+    weight, bias, slope = request.parameters
+    if weight is None:
+        return _unweighted(request)
+    top, input_format = top_of(request.signed), request.inputs[0].format
+    input_q, finest = q_of(input_format), _finest_weight_q(request)
+    output_q = q_for(top, request.reach)
+    divisor = _whole_divisor(input_q * finest / (256 * output_q))
+    # Where the divisor was rounded up, the output gives up levels so that the weights still fit.
+    output_q = clamp(floor(input_q * finest / (256 * divisor) + 1e-6), 1, output_q)
+    weight_q = clamp(output_q * 256 * divisor // input_q, 1, INT32_MAX)
+
+    reach = top * divisor
+    weight_scale = weight_q / 256 * input_format.drift
+    low = min(request.extremes("weight")[0], 0.0)
+    return EveRecord(
+        request.signed,
+        request.accumulator_range(reach),
+        weight=_on_grid(weight, low, weight_scale, request.weight_bits, weight_q),
+        bias=None if bias is None else _bias(request, bias, input_q * weight_q, multiplier_for(top, reach)),
+        slope=None if slope is None else _slope(slope, request.extremes("slope"), request.weight_bits),
+    )
+
+
+def _whole_divisor(ideal: float) -> int:
+    """Accumulator units per output level, near `ideal`, such that `65536 / divisor` is nearly whole too."""
+    if ideal < _COARSE_DIVISOR:
+        return max(ceil(ideal - 1e-6), smallest_divisor())
+    if ideal < 256:
+        return floor(ideal + 1e-6)
+    return (1 << SHIFT) // max(ceil((1 << SHIFT) / ideal), _MIN_MULTIPLIER)
+
+
+def _finest_weight_q(request: Request) -> float:
+    """The largest weightsQ under which the weights fit their bits and the bias fits its sixteen."""
+    input_format = request.inputs[0].format
+    low, high = request.extremes("weight")
+    width = (max(high, 0.0) - min(low, 0.0)) * input_format.drift  # zero stays exact, for sparsity
+    bias_peak = 0.0 if request.parameters.bias is None else max(map(abs, request.extremes("bias")))
+    return min(
+        (2**request.weight_bits - 1) * 256 / width if width else inf,
+        32767 * _LARGE_BIAS_FACTOR * 256 / (bias_peak * q_of(input_format)) if bias_peak else inf,
+        INT32_MAX * min(1.0, _USUAL_BIAS_FACTOR / q_of(input_format)),
+    )
+
+
+def _on_grid(values: "Tensor", low: float, scale: float, bits: int, q: int) -> Codes:
+    zero = -round(low * scale)
+    return Codes((values * scale).round_().clamp_(-zero, 2**bits - 1 - zero), q, zero)
+
+
+def _bias(request: Request, bias: "Tensor", accumulator_q: int, multiplier: int) -> Codes:
+    """A large factor survives range history, and a small one resolves the bias finely."""
+    needed = ceil(max(map(abs, request.extremes("bias"))) * accumulator_q / (256 * 32767))
+    fine_enough = clamp((1 << 24) // (multiplier * _BIAS_STEPS_PER_LEVEL), 256, _USUAL_BIAS_FACTOR)
+    bias_q = clamp(accumulator_q // max(needed, fine_enough), 1, INT32_MAX)
+    scale = accumulator_q / (256 * bias_factor(accumulator_q, bias_q))
+    return Codes((bias.double() * scale).round_().clamp_(-32768, 32767), bias_q)
+
+
+def _slope(slope: "Tensor", extremes: Span, bits: int) -> Codes:
+    """The device applies slopes in 256ths, so no finer scale helps."""
+    low, high = extremes
+    q = clamp(floor((2**bits - 2) / max(high - low, 1 / 256)), 1, 256)
+    return _on_grid(slope.double(), low, q, bits, q)
+
+
+def _unweighted(request: Request) -> EveRecord:
+    """Widen the range to the next whole multiplier, so that Q tells the truth."""
+    # Sums, maxima and products of unsigned tensors need no sign bit.
+    signed = request.signed and any(operand.format.signed for operand in request.inputs)
+    top, sums = top_of(signed), accumulation(request.layer.op, request.inputs)
+    divisor = max(ceil(request.reach * sums.true_scale / top), smallest_divisor(sums.q))
+    if 256 < divisor <= 1 << SHIFT:
+        divisor = (1 << SHIFT) // ((1 << SHIFT) // divisor)
+    return EveRecord(signed, request.accumulator_range(top * divisor))
