@@ -1,0 +1,3 @@
+from qemu_tidl.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Check, analyze and compare. These return records and print nothing."""

@@ -1,0 +1,32 @@
+"""The `qemu-tidl` command: arguments only. Each command imports what it needs when it runs."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from qemu_tidl.cli import export, inspect
+from qemu_tidl.errors import TidlError
+
+COULD_NOT_RUN = 2
+
+app = typer.Typer(
+    help="Run, export and debug CNNs in the exact arithmetic of TI's TIDL. "
+    "Exit status: 0 fine, 1 a difference or a violation found, 2 could not run.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("export")(export.export)
+app.command("inspect")(inspect.inspect)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="qemu-tidl")
+    except (TidlError, OSError) as error:
+        from qemu_tidl.reports.terminal import say
+
+        say(f"error: {error}", "red", stderr=True)
+        sys.exit(COULD_NOT_RUN)

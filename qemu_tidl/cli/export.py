@@ -1,0 +1,2 @@
+def export() -> None:
+    """Write a model's export folder."""

@@ -1,0 +1,142 @@
+"""Write a model's export folder, after proving that its files compute what the model does."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+from qemu_tidl.errors import TidlError
+from qemu_tidl.files import PathLike, write_files
+from qemu_tidl.frontends.onnx_writer import to_onnx
+from qemu_tidl.graph import ops
+from qemu_tidl.nn.recording import Recording, as_arguments, record
+from qemu_tidl.runtime.program import Program
+from qemu_tidl.runtime.trace import Trace
+from qemu_tidl.targets.base import Evidence, Finding, refuse_errors
+from qemu_tidl.targets.folder import MANIFEST, manifest, read_manifest, with_names
+
+ONNX_FILE = "model.onnx"
+TRACES = "traces"
+_ONNX_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Export:
+    folder: Path
+    files: tuple[str, ...]
+    values_checked: int
+    """How many values of the model's tensors the binaries reproduced. It is all of them, or the export fails."""
+    onnx_error: float
+    """onnxruntime's distance from the float model, relative to the outputs' size."""
+    evidence: Evidence
+    """The weakest rule that any output passes through."""
+    warnings: tuple[Finding, ...]
+
+
+def export(model: nn.Module, example: Any, folder: PathLike, *, preprocessing: dict[str, Any] | None = None) -> Export:
+    """Write a calibrated or trained model's binaries, ONNX file, golden traces and configs into `folder`.
+
+    Args:
+        example: a batch of the deployed size, or a tuple of one per input. Its first frame is the golden input.
+        preprocessing: anything that JSON can hold, kept in the manifest for the application's author.
+
+    Nothing is written unless every check passes. Files in `folder` that no export wrote are left alone.
+    """
+    arguments = [argument[:1] for argument in as_arguments(example)]
+    in_float = record(model, arguments, in_float=True)
+    refuse_errors(in_float.target.violations(in_float.graph))
+    exact = record(model, arguments)
+    target, network = exact.target, exact.network
+    findings = target.violations(network.graph) + target.hazards(network)
+    refuse_errors(findings)
+
+    onnx_model = _float_onnx(in_float)
+    files = target.write(network) | {ONNX_FILE: onnx_model.SerializeToString()}
+    names = {layer.outputs[0]: (layer.name, layer.sources) for layer in network.graph.layers}
+    trace = _replay(Program(with_names(target.read(files.__getitem__), names)), exact)
+    onnx_error = _run_onnx(files[ONNX_FILE], in_float)
+
+    files |= target.companions(network, {node.op_type for node in onnx_model.graph.node})
+    files["input.bin"] = b"".join(trace[data_id].values.tobytes() for data_id in network.graph.inputs)
+    files["output.bin"] = trace.output_bytes()
+    files |= {f"{TRACES}/{name}": content for name, content in trace.files().items()}
+    files[MANIFEST] = manifest(network, files, preprocessing)
+    folder = Path(folder)
+    write_files({folder / name: content for name, content in files.items()}, stale=_earlier_files(folder))
+    return Export(
+        folder,
+        tuple(files),
+        sum(tensor.values.numel() for tensor in exact.tensors.values()),
+        onnx_error,
+        min(tensor.evidence for tensor in trace.outputs),
+        tuple(findings),
+    )
+
+
+def _float_onnx(recording: Recording) -> onnx.ModelProto:
+    with torch.no_grad():
+        parameters = [
+            call.stage.float_parameters(call.layer, call.source, recording.device) for call in recording.calls
+        ]
+    return to_onnx(recording.graph, parameters, {data_id: tensor.rank for data_id, tensor in recording.tensors.items()})
+
+
+def _replay(program: Program, recording: Recording) -> Trace:
+    """Run the binaries as they were read back, and compare every tensor with the model's."""
+    frames = [_frame(recording.tensors[data_id].values) for data_id in program.graph.inputs]
+    frames = [
+        np.pad(x, [(0, program.graph.shapes[i][0] - len(x)), (0, 0), (0, 0)])
+        for i, x in zip(program.graph.inputs, frames, strict=True)
+    ]
+    trace = program.run(frames if len(frames) > 1 else frames[0])
+    for data_id, tensor in recording.tensors.items():
+        expected, traced = _frame(tensor.values), trace[data_id]
+        # The files may hold a spare second channel, which nothing reads.
+        actual = traced.values if traced.values.size == expected.size else traced.values[:1]
+        if traced.format != tensor.format or not np.array_equal(actual.ravel(), expected.ravel()):
+            raise TidlError(
+                f"The exported files do not reproduce layer '{traced.name}', so nothing was written. "
+                "This is a fault in qemu_tidl: please report it, with that layer's settings."
+            )
+    return trace
+
+
+def _frame(values: Tensor) -> np.ndarray:
+    return values[0].numpy(force=True)
+
+
+def _run_onnx(serialized: bytes, recording: Recording) -> float:
+    graph, options = recording.graph, onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 3
+    options.intra_op_num_threads = 1  # one frame does not repay starting a pool
+    session = onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
+    feed = {graph.tensor_name(i): recording.tensors[i].real().numpy(force=True) for i in graph.inputs}
+    worst = 0.0
+    for data_id, actual in zip(graph.outputs, session.run(None, feed), strict=True):
+        if not isinstance(graph.producers[data_id].op, ops.ArgMax):  # where near-ties may fall either way
+            expected = recording.tensors[data_id].real().numpy(force=True)
+            worst = max(worst, float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) + 0.1)))
+    # A GPU's float kernels round to ten bits by default.
+    if not worst <= _ONNX_TOLERANCE * (1 if recording.device.type == "cpu" else 30):
+        raise TidlError(
+            f"onnxruntime's result differs from the float model's by {worst:.2%}, so nothing was written. "
+            "This is a fault in qemu_tidl: please report it."
+        )
+    return worst
+
+
+def _earlier_files(folder: Path) -> list[Path]:
+    """What the last export into this folder wrote. A manifest is data, so it cannot point elsewhere."""
+    if not (folder / MANIFEST).exists():
+        return []
+    paths = [folder / name for name in read_manifest(folder)["files"] if "\0" not in name]
+    return [
+        path for path in paths if Path(os.path.realpath(path)).parent in (folder.resolve(), folder.resolve() / TRACES)
+    ]

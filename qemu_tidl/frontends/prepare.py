@@ -1,0 +1,128 @@
+"""From an unmodified float model to one that computes what the device does."""
+
+import copy
+import difflib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from qemu_tidl.errors import TidlError
+from qemu_tidl.frontends.assembly import Assembly
+from qemu_tidl.frontends.prepared import Prepared
+from qemu_tidl.frontends.tracing import trace
+from qemu_tidl.nn.base import DeviceModule
+from qemu_tidl.nn.recording import Recording, as_arguments, evaluating, record
+from qemu_tidl.targets import Eve
+from qemu_tidl.targets.base import Span, Target, refuse_errors
+
+
+def prepare(
+    model: nn.Module,
+    example: Tensor | Sequence[Tensor],
+    *,
+    target: Target | None = None,
+    host: Sequence[str] = (),
+    cut_after: Sequence[str] = (),
+    input_range: Span | None = None,
+) -> Prepared:
+    """A copy of `model` made of `qt.nn` layers, merged as the device runs them. Calibrate or train it next.
+
+    Args:
+        example: a batch that the model accepts, or a tuple of one per input. Only its shape counts.
+        target: the device; `Eve()` by default.
+        host: names of modules to keep in float on the host. One that reads only the model's inputs is
+            preprocessing. Any other takes everything that depends on it along.
+        cut_after: names of modules whose outputs are the device's. What they do not need stays on the host.
+        input_range: the real values of the lowest and highest input integer, such as (0, 1) for 8-bit
+            pixels divided by 255. By default calibration finds it.
+
+    Raises:
+        TidlError: naming every layer that the device cannot run, and what to do about each.
+    """
+    prepared, recording = convert(
+        model, example, target=target, host=host, cut_after=cut_after, input_range=input_range
+    )
+    refuse_errors(recording.target.violations(recording.graph))
+    return prepared
+
+
+def convert(
+    model: nn.Module,
+    example: Tensor | Sequence[Tensor],
+    *,
+    target: Target | None = None,
+    host: Sequence[str] = (),
+    cut_after: Sequence[str] = (),
+    input_range: Span | None = None,
+) -> tuple[Prepared, Recording]:
+    """`prepare` without its verdict: what the device cannot do shows in the float recording as `Unsupported`."""
+    if not isinstance(model, nn.Module) or isinstance(model, Prepared | torch.jit.ScriptModule):
+        raise TidlError(f"prepare needs the float model, as an eager torch.nn.Module; it got a {type(model).__name__}.")
+    if target is not None and not isinstance(target, Target):
+        raise TidlError(f"target must be a value such as qt.targets.Eve(); got {target!r}.")
+    host, cut_after = ([names] if isinstance(names, str) else list(names) for names in (host, cut_after))
+    original, model = model, copy.deepcopy(model)
+    if isinstance(model, DeviceModule | nn.modules.batchnorm._BatchNorm):
+        model = nn.Sequential(model).train(model.training)
+    own_targets = (layer.target for layer in model.modules() if isinstance(layer, DeviceModule) and layer.target)
+    tensors = [*model.parameters(), *model.buffers()]
+    arguments = [argument.to(tensors[0].device) if tensors else argument for argument in as_arguments(example)]
+    with evaluating(model):
+        expected = _float_result(model, arguments)
+        traced = trace(model, arguments, host)
+    _check_names([*host, *cut_after], list(traced.module_outputs))
+
+    prepared = Prepared(model, len(arguments))
+    known = set(prepared.modules())
+    Assembly(traced, prepared, target or next(own_targets, Eve()), input_range).build(host, cut_after)
+    for module in set(prepared.modules()) - known:
+        module.training = original.training
+    prepared.to(arguments[0].device)
+    recording = record(prepared, arguments, in_float=True)
+    recording.specialize()
+    if expected is not None and not recording.has_refusals:
+        _check_equal(expected, recording.result)
+    return prepared, recording
+
+
+def _float_result(model: nn.Module, arguments: Sequence[Tensor]) -> Any:
+    """None for a model with `qt.nn` layers, which has no float result of its own."""
+    if any(isinstance(module, DeviceModule) for module in model.modules()):
+        return None
+    try:
+        return model(*(argument.clone() for argument in arguments))
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+        shapes = ", ".join(str(tuple(argument.shape)) for argument in arguments)
+        raise TidlError(
+            f"The float model fails on an example of {shapes}: {error}. Check the example's shape."
+        ) from None
+
+
+def _check_names(names: Sequence[str], called: Sequence[str]) -> None:
+    for name in names:
+        if not name or name not in called:
+            nearest = difflib.get_close_matches(name, called, n=1)
+            hint = f"Did you mean '{nearest[0]}'?" if nearest else "Use a name from model.named_modules()."
+            raise TidlError(f"The model calls no module named '{name}'. {hint}")
+
+
+def _check_equal(expected: Any, actual: Any) -> None:
+    """Tracing cannot see everything, such as a write through a view. This catches what it missed."""
+    wanted, got = ([leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)] for result in (expected, actual))
+    for before, after in zip(wanted, got, strict=False):
+        if not before.isfinite().all():
+            raise TidlError(
+                "The float model returns NaN or infinite values on the example. Check its weights and the example."
+            )
+        if before.shape == after.shape and (
+            not before.is_floating_point() or (before - after).norm() <= 0.02 * before.norm() + 1e-4
+        ):
+            continue
+        raise TidlError(
+            "The traced model computes something else than the float one. It may change a tensor in place through "
+            "a view, test a tensor's type, or be random in eval(). Rewrite that code, or keep its module on the "
+            "host with host=[...]."
+        )

@@ -1,0 +1,171 @@
+"""A captured model as small steps, and the `qt.nn` layers that they merge into."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.graph import Activation, Graph, Layer
+from qemu_tidl.graph.merge import merge
+from qemu_tidl.graph.window import Borders
+from qemu_tidl.nn.base import DeviceModule
+from qemu_tidl.nn.boundary import Input
+from qemu_tidl.nn.fixed_tensor import REAL, FixedTensor
+from qemu_tidl.nn.folding import Affine
+from qemu_tidl.nn.scale import Scale
+from qemu_tidl.nn.tape import Tape, active_tape
+from qemu_tidl.targets.base import Target
+
+
+@dataclass(frozen=True, eq=False)
+class Activations:
+    """A tensor that is computed on the device."""
+
+    data_id: int
+    example: Tensor
+    """Only its shape and type count."""
+    borders: Borders = (0, 0, 0, 0)
+    """Zero padding that the convolution which reads it has yet to take over."""
+
+
+class Detach(DeviceModule):
+    ranged = False
+
+    def compute(self, x: FixedTensor) -> FixedTensor:
+        return FixedTensor(x.values.detach(), x.format, x.target, x.rank, x.contiguous, data_id=x.data_id)
+
+
+class Refused(DeviceModule):
+    """Stands in for what the device cannot do, so that the layers behind it get checked too."""
+
+    ranged = False
+
+    def __init__(self, op: ops.Unsupported, ranks: Sequence[int]) -> None:
+        super().__init__()
+        self.op, self.ranks = op, ranks
+
+    def compute(self, *inputs: FixedTensor) -> Any:
+        outputs = self.stage.run(self._layer(self.op), inputs)
+        for output, rank in zip(outputs, self.ranks, strict=True):
+            output.rank = rank
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def frame_shape(example: Tensor) -> ops.Shape:
+    sizes = example.shape[1:]
+    return (sizes[0], sizes[1], sizes[2]) if len(sizes) == 3 else (1, prod(sizes[:-1]), prod(sizes[-1:]))
+
+
+class Sketch:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._layers: list[Layer] = []
+        self._modules: dict[str, nn.Module] = {}
+        self._steps: dict[str, Affine] = {}
+        self._slopes: dict[str, Callable[[], Any]] = {}
+        self._examples: list[Tensor] = []
+        self._names: set[str] = set()
+
+    def enter(self, name: str, module: Input, example: Tensor) -> Activations:
+        return self._add(name, ops.Input(frame_shape(example)), [], [example], self._modules, module)[0]
+
+    def place(self, name: str, module: DeviceModule, inputs: Sequence[Activations], op: ops.Op | None = None) -> Any:
+        """Add a `qt.nn` layer. Only one whose `op` is given can take its followers in."""
+        if op is None:
+            result = self._try(module, inputs)
+            fixed = result if isinstance(result, tuple) else (result,)
+            examples, op = [x.real() for x in fixed], ops.Opaque(tuple(x.frame_shape for x in fixed))
+            outputs = self._add(name, op, inputs, examples, self._modules, module)
+            return outputs if isinstance(result, tuple) else outputs[0]
+        first = inputs[0].example
+        (shape,) = op.output_shapes([frame_shape(x.example) for x in inputs])
+        is_flat = first.dim() == 2 or isinstance(op, ops.Flatten)
+        example = first.new_zeros(()).float().expand(len(first), *(shape[2:] if is_flat else shape))
+        return self._add(name, op, inputs, [example], self._modules, module)[0]
+
+    def refuse(
+        self, name: str, problem: str, fix: str, inputs: Sequence[Activations], examples: Sequence[Tensor]
+    ) -> tuple[Activations, ...]:
+        op = ops.Unsupported(tuple(map(frame_shape, examples)), problem, fix)
+        module = Refused(op, [2 if example.dim() == 2 else 4 for example in examples])
+        return self._add(name, op, inputs, examples, self._modules, module)
+
+    def affine(self, name: str, step: Affine, x: Activations) -> Activations:
+        return self._add(name, ops.Scale(frame_shape(x.example)[0]), [x], [x.example], self._steps, step)[0]
+
+    def activate(
+        self, name: str, kind: Activation, x: Activations, slope: Callable[[], Any] | None = None
+    ) -> Activations:
+        return self._add(name, ops.Activate(), [x], [x.example], self._slopes, slope, kind)[0]
+
+    def _add(
+        self,
+        name: str,
+        op: ops.Op,
+        inputs: Sequence[Activations],
+        examples: Sequence[Tensor],
+        table: dict[str, Any],
+        part: Any,
+        activation: Activation = Activation.NONE,
+    ) -> tuple[Activations, ...]:
+        unique, count = name, 1
+        while unique in self._names:
+            unique, count = f"{name}#{count + 1}", count + 1
+        self._names.add(unique)
+        outputs = tuple(Activations(len(self._examples) + index, example) for index, example in enumerate(examples))
+        self._examples += examples
+        if part is not None:
+            table[unique] = part
+        ids = (tuple(x.data_id for x in tensors) for tensors in (inputs, outputs))
+        self._layers.append(Layer(unique, op, next(ids), next(ids), activation, sources=(unique,)))
+        return outputs
+
+    def _try(self, module: DeviceModule, inputs: Sequence[Activations]) -> Any:
+        """Run a layer in float on zeros, for its shapes and its own checks."""
+        fixed = [
+            FixedTensor(
+                torch.zeros(len(x.example), *frame_shape(x.example), device=x.example.device),
+                REAL,
+                self.target,
+                x.example.dim(),
+            )
+            for x in inputs
+        ]
+        token = active_tape.set(Tape(in_float=True))
+        try:
+            with torch.no_grad():
+                return module.compute(*fixed)
+        finally:
+            active_tape.reset(token)
+
+    def merged(self, outputs: Sequence[int]) -> list[tuple[Layer, nn.Module]]:
+        """The device's layers, each with the module that runs it."""
+        graph = merge(Graph(tuple(self._layers), tuple(outputs)), self.target.merges_pool)
+        return [(layer, self._module(layer)) for layer in graph.layers]
+
+    def _module(self, layer: Layer) -> nn.Module:
+        module = self._modules[layer.name] if layer.name in self._modules else Scale()
+        steps = tuple(self._steps[source] for source in layer.sources if source in self._steps)
+        if isinstance(layer.op, ops.Scale) and any(
+            len(term) > layer.op.channels for step in steps for term in step.terms()
+        ):
+            problem = "it scales each feature of a flat tensor, and no Linear layer before it can take that in"
+            op = ops.Unsupported(
+                (frame_shape(self._examples[layer.outputs[0]]),),
+                problem,
+                "Move it right behind a Linear layer, or before the flatten",
+            )
+            module = Refused(op, [2])
+        if isinstance(module, DeviceModule):
+            module.name, module.sources, module.input = layer.name, layer.sources, None
+            if not isinstance(layer.op, ops.Opaque):
+                module.steps, module.activation, module.merged_pool = steps, layer.activation, layer.pool
+        if type(module) is Scale:
+            module.merged_slope = next(
+                (self._slopes[source] for source in layer.sources if source in self._slopes), None
+            )
+        return module

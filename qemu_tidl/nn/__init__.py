@@ -1,0 +1,58 @@
+"""Drop-in layers that compute what the device computes.
+
+Each takes torch's constructor arguments and loads torch's `state_dict`. Each is one layer on the device, with
+its own rounding, so prefer the merged forms, or let `qt.prepare` merge a float model.
+"""
+
+from qemu_tidl.nn.boundary import Input, Output
+from qemu_tidl.nn.conv import (
+    Conv2d,
+    ConvBn2d,
+    ConvBnReLU2d,
+    ConvReLU2d,
+    ConvTranspose2d,
+    ConvTransposeBn2d,
+    ConvTransposeBnReLU2d,
+)
+from qemu_tidl.nn.joins import Add, AddReLU, Concat, Maximum, Multiply
+from qemu_tidl.nn.linear import ArgMax, Linear, LinearReLU, Softmax
+from qemu_tidl.nn.pools import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d
+from qemu_tidl.nn.reshaping import Crop, Dropout, Dropout2d, Flatten, Slice, Upsample
+from qemu_tidl.nn.scale import BatchNorm2d, BnReLU2d, LeakyReLU, PReLU, ReLU, ReLU6
+
+__all__ = [
+    "AdaptiveAvgPool2d",
+    "AdaptiveMaxPool2d",
+    "Add",
+    "AddReLU",
+    "ArgMax",
+    "AvgPool2d",
+    "BatchNorm2d",
+    "BnReLU2d",
+    "Concat",
+    "Conv2d",
+    "ConvBn2d",
+    "ConvBnReLU2d",
+    "ConvReLU2d",
+    "ConvTranspose2d",
+    "ConvTransposeBn2d",
+    "ConvTransposeBnReLU2d",
+    "Crop",
+    "Dropout",
+    "Dropout2d",
+    "Flatten",
+    "Input",
+    "LeakyReLU",
+    "Linear",
+    "LinearReLU",
+    "MaxPool2d",
+    "Maximum",
+    "Multiply",
+    "Output",
+    "PReLU",
+    "ReLU",
+    "ReLU6",
+    "Slice",
+    "Softmax",
+    "Upsample",
+]

@@ -1,0 +1,114 @@
+"""What a drop-in layer returns: real values that still know the integers behind them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.graph import Layer
+from qemu_tidl.graph.window import Pair, Window
+from qemu_tidl.nn.fixed_tensor import FixedTensor
+from qemu_tidl.nn.stage import Stage
+from qemu_tidl.nn.tape import active_tape
+
+RESHAPES = {"flatten", "view", "reshape", "squeeze"}
+DROPOUTS = {"dropout": F.dropout, "dropout2d": F.dropout2d}
+
+
+class Carrier(Tensor):
+    """An ordinary tensor to all of torch, whose results are plain tensors.
+
+    Only the few calls that need no state of their own stay on the device: flattening, max pooling, dropout.
+    """
+
+    fixed: FixedTensor | None = None
+
+    @staticmethod
+    def of(fixed: FixedTensor) -> "Carrier":
+        carrier = fixed.real().as_subclass(Carrier)
+        carrier.fixed = fixed
+        return carrier
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        first = args[0] if args and isinstance(args[0], Carrier) else None
+        if first is not None and first.fixed and (kept := _kept_on_device(name, first.fixed, func, args[1:], kwargs)):
+            return Carrier.of(kept)
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+        changes_first = _is_in_place(name) or kwargs.get("inplace")
+        if first is not None and changes_first:
+            first.fixed = None
+        if (tape := active_tape.get()) and isinstance(result, Tensor) and (result is not first or changes_first):
+            tape.last_float_op = name.strip("_")
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self.as_subclass(Tensor))
+
+
+def _is_in_place(name: str) -> bool:
+    if name.startswith("__"):
+        return name == "__setitem__" or (name.startswith("__i") and hasattr(Tensor, "__" + name[3:]))
+    return name.endswith("_") and name != "requires_grad_"
+
+
+def _kept_on_device(name: str, x: FixedTensor, func: Callable[..., Any], args: Any, kwargs: Any) -> FixedTensor | None:
+    if name in DROPOUTS:
+        return dropped(x, DROPOUTS[name], *args, **kwargs)
+    if name in RESHAPES and not x.is_index and not any(isinstance(arg, torch.dtype) for arg in args):
+        shape = func(torch.empty(x.shape, device="meta"), *args, **kwargs).shape
+        return flattened(x, name) if shape == (x.shape[0], x.shape[1:].numel()) else None
+    if name == "max_pool2d" and x.rank == 4 and (window := max_pool_window(*args, **kwargs)):
+        return _stateless(Layer(name, ops.Pool("max", window)), x)
+    return None
+
+
+def _stateless(layer: Layer, x: FixedTensor) -> FixedTensor:
+    return Stage(ranged=False).train(x.values.requires_grad).run(layer, [x])[0]
+
+
+def flattened(x: FixedTensor, name: str) -> FixedTensor:
+    return x if x.rank == 2 else _stateless(Layer(name, ops.Flatten()), x)
+
+
+def dropped(
+    x: FixedTensor, dropout: Callable[..., Tensor], p: float = 0.5, training: bool = True, inplace: bool = False
+) -> FixedTensor:
+    """Dropout is no layer on the device."""
+    if not (training and p) or active_tape.get():
+        return x
+    kept = dropout(x.values.float() - x.format.zero_point, p)
+    return replace(x, values=kept + x.format.zero_point, whole=False)
+
+
+def pair(value: Any) -> Pair:
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    return values[0], values[-1]
+
+
+def max_pool_window(
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Window | None:
+    """From the arguments of torch's `max_pool2d`; None if they ask for what no device does."""
+    if pair(dilation) != (1, 1) or return_indices:
+        return None
+    return Window(
+        pair(kernel_size), pair(stride or kernel_size), pair(padding), rounding="ceil" if ceil_mode else "floor"
+    )

@@ -1,0 +1,130 @@
+"""The float tensors behind one device layer, and how BatchNorm folds into them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qemu_tidl.errors import TidlError
+from qemu_tidl.graph import ops
+from qemu_tidl.targets.base import Parameters
+
+
+class Affine(Protocol):
+    """A step of the form `x * scale + shift`, with one value for all channels or one for each."""
+
+    def state(self) -> list[Tensor | float | None]:
+        """Everything that `terms` depends on."""
+
+    def terms(self) -> tuple[Tensor, Tensor]: ...
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A BatchNorm module, wherever in the model it is registered."""
+
+    module: nn.modules.batchnorm._BatchNorm
+
+    def __post_init__(self) -> None:
+        if self.module.running_mean is None:
+            raise TidlError(
+                "A BatchNorm with track_running_stats=False has no fixed scale, which the device needs. "
+                "Let it track its statistics."
+            )
+
+    @property
+    def live(self) -> bool:
+        """Whether it normalizes by the batch's own statistics."""
+        return self.module.training and not getattr(self.module, "frozen", False)
+
+    def state(self) -> list[Tensor | float | None]:
+        module = self.module
+        return [*module._parameters.values(), module.running_mean, module.running_var, module.eps]
+
+    def terms(self) -> tuple[Tensor, Tensor]:
+        """In double and then rounded, as TI's importer has it."""
+        module = self.module
+        assert module.running_mean is not None and module.running_var is not None
+        scale = (module.running_var.double() + module.eps).sqrt_().reciprocal_()
+        if module.weight is not None:
+            scale = scale * module.weight
+        shift = -module.running_mean * scale
+        return scale.float(), (shift if module.bias is None else shift + module.bias).float()
+
+    def normalize(self, x: Tensor, gain: float | Tensor = 1.0, offset: int = 0, track: bool = True) -> Tensor:
+        """`module(x) * gain + offset` by the batch's statistics, at no extra pass over `x`."""
+        module = self.module
+        assert module.running_mean is not None and module.num_batches_tracked is not None
+        weight = torch.ones_like(module.running_mean) if module.weight is None else module.weight
+        bias = torch.zeros_like(weight) if module.bias is None else module.bias
+        affine = weight * gain, bias * gain + offset if offset else bias * gain
+        if not track:
+            return F.batch_norm(x, None, None, *affine, True, 0.0, module.eps)
+        module.num_batches_tracked.add_(1)
+        momentum = 1 / int(module.num_batches_tracked) if module.momentum is None else module.momentum
+        return F.batch_norm(x, module.running_mean, module.running_var, *affine, True, momentum, module.eps)
+
+
+def along_outputs(factors: Tensor, weight: Tensor) -> Tensor:
+    return factors.reshape(-1, *[1] * (weight.dim() - 1))
+
+
+@dataclass(frozen=True)
+class Source:
+    """A layer's own weight and bias, the affine steps behind them, and its activation's slope."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    steps: tuple[Affine, ...] = ()
+    slope: Tensor | float | None = None
+    arrange: Callable[[Tensor], Tensor] | None = None
+    """From the module's weight to the op's."""
+
+    @property
+    def live(self) -> bool:
+        return any(isinstance(step, Norm) and step.live for step in self.steps)
+
+    def state(self) -> list[Tensor | float | None]:
+        return [self.weight, self.bias, self.slope, *(value for step in self.steps for value in step.state())]
+
+    def own_weight(self, op: ops.Weighted, device: torch.device) -> Tensor:
+        """Before folding. A layer that only carries steps or an activation has ones."""
+        weight = (
+            torch.ones(op.weight_shape, dtype=torch.float32, device=device)
+            if self.weight is None
+            else self.weight.float()
+        )
+        return self.arrange(weight) if self.arrange else weight
+
+    def folded(self, op: ops.Op, device: torch.device) -> tuple[Parameters, Tensor | None]:
+        """The parameters with all steps folded in, and the factor that this put on each output channel."""
+        if not isinstance(op, ops.Weighted):
+            return Parameters(), None
+        weight, channels = self.own_weight(op, device), op.weight_shape[0]
+        bias, factor = None if self.bias is None else self.bias.float(), None
+        for step in self.steps:
+            scale, shift = (term.to(device).expand(channels) for term in step.terms())
+            factor = scale if factor is None else factor * scale
+            bias = shift if bias is None else bias * scale + shift
+        if factor is not None:
+            weight = weight * along_outputs(factor, weight)
+        slope = self.slope
+        if slope is not None:
+            slope = slope.float().expand(channels) if isinstance(slope, Tensor) else weight.new_full((channels,), slope)
+        return Parameters(weight, bias, slope), factor
+
+    def unfolded(self, sums: Tensor, gain: float | Tensor = 1.0, offset: int = 0, track: bool = True) -> Tensor:
+        """`steps(sums) * gain + offset`, one step at a time, each BatchNorm in its own mode."""
+        flat = self.weight is not None and self.weight.dim() == 2
+        x = sums.transpose(1, 3) if flat else sums
+        for index, step in enumerate(self.steps, 1):
+            step_gain, step_offset = (gain, offset) if index == len(self.steps) else (1.0, 0)
+            if isinstance(step, Norm) and step.live:
+                x = step.normalize(x, step_gain, step_offset, track)
+            else:
+                scale, shift = (term.to(x.device) * step_gain for term in step.terms())
+                x = torch.addcmul((shift + step_offset).reshape(-1, 1, 1), x, scale.reshape(-1, 1, 1))
+        return x.transpose(1, 3) if flat else x

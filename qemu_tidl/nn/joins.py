@@ -1,0 +1,68 @@
+"""Layers with several inputs. They need a range of their own, so `+` and `torch.cat` cannot stand in for them."""
+
+from typing import Any
+
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.graph import Activation, Layer
+from qemu_tidl.nn.base import DeviceModule
+from qemu_tidl.nn.fixed_tensor import FixedTensor
+from qemu_tidl.nn.stage import Stage
+
+
+class Elementwise(DeviceModule):
+    op: ops.Eltwise
+
+    def compute(self, *inputs: FixedTensor) -> FixedTensor:
+        return self.stage.run(self._layer(self.op), self._converted(self.op, inputs))[0]
+
+
+class Add(Elementwise):
+    """`a + b`, for tensors of one shape."""
+
+    op = ops.Eltwise("sum")
+
+
+class AddReLU(Add):
+    """`relu(a + b)` as one layer."""
+
+    activation = Activation.RELU
+
+
+class Maximum(Elementwise):
+    """`torch.maximum(a, b)`."""
+
+    op = ops.Eltwise("max")
+
+
+class Multiply(Elementwise):
+    """`a * b`, for tensors of one shape."""
+
+    op = ops.Eltwise("product")
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.bare = Stage()
+
+    def compute(self, *inputs: FixedTensor) -> FixedTensor:
+        if not inputs[0].target.needs_tail(self.op, self.activation is not Activation.NONE):
+            return super().compute(*inputs)
+        bare = self.bare.run(Layer(self.name, self.op, sources=self.sources[:1]), self._converted(self.op, inputs))
+        scale = ops.Scale(bare[0].frame_shape[0])
+        return self.stage.run(
+            Layer(f"{self.name}.scale", scale, activation=self.activation, sources=self.sources), bare
+        )[0]
+
+
+class Concat(DeviceModule):
+    """`torch.cat(tensors, dim)`. Call it with a list, or with the tensors one by one."""
+
+    def __init__(self, dim: int = 1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.dim = dim
+
+    def compute(self, *inputs: FixedTensor) -> FixedTensor:
+        rank = inputs[0].rank
+        if self.dim % rank == 0:
+            raise self._refuse("it joins along the batch", "The device runs one frame at a time: join channels")
+        op = ops.Concat(2 if rank == 2 else self.dim % rank - 1)
+        return self.stage.run(self._layer(op), self._converted(op, inputs))[0]

@@ -1,0 +1,63 @@
+"""The layers of a classifier's head."""
+
+from typing import Any
+
+from torch import nn
+
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.graph import Activation
+from qemu_tidl.nn.base import DeviceModule
+from qemu_tidl.nn.fixed_tensor import FixedTensor
+from qemu_tidl.nn.folding import Source
+
+
+class Linear(DeviceModule, nn.Linear):
+    """`torch.nn.Linear` as the device's inner product, on inputs of N x features."""
+
+    def compute(self, x: FixedTensor) -> FixedTensor:
+        if x.rank != 2:
+            raise self._refuse(
+                f"it got {ops.shape_text(x.shape)}, and needs N x {self.in_features}", "Flatten its input"
+            )
+        op = ops.Dense(self.in_features, self.out_features)
+        return self.stage.run(self._layer(op), [x], Source(self.weight, self.bias, self.steps))[0]
+
+
+class LinearReLU(Linear):
+    """`Linear` and `ReLU` as one layer."""
+
+    activation = Activation.RELU
+
+
+class Softmax(DeviceModule, nn.Softmax):
+    """The device's SoftMax on N x classes: probabilities in 255ths, rounded down."""
+
+    ranged = False
+
+    def compute(self, x: FixedTensor) -> FixedTensor:
+        if x.rank != 2 or self.dim not in (None, 1, -1):
+            raise self._refuse(
+                f"it got {ops.shape_text(x.shape)} with dim={self.dim}, and the device's SoftMax needs N x classes",
+                "Flatten its input, use argmax, or leave it on the host",
+            )
+        return self.stage.run(self._layer(ops.Softmax()), [x])[0]
+
+
+class ArgMax(DeviceModule):
+    """`torch.argmax` over the channels of N x C x H x W. The first of equal values wins."""
+
+    ranged = False
+
+    def __init__(self, dim: int = 1, keepdim: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.dim, self.keepdim = dim, keepdim
+
+    def compute(self, x: FixedTensor) -> FixedTensor:
+        if x.rank != 4 or self.dim not in (1, -3):
+            raise self._refuse(
+                f"it got {ops.shape_text(x.shape)} with dim={self.dim}, and the device's is over a map's channels",
+                "Leave it on the host",
+            )
+        (result,) = self.stage.run(self._layer(ops.ArgMax()), [x])
+        result.rank, result.is_index = 3 + self.keepdim, True
+        return result

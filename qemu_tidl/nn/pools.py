@@ -1,0 +1,75 @@
+"""Max and average pooling."""
+
+from typing import Any
+
+from torch import nn
+
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.window import Pair, Window
+from qemu_tidl.nn.base import DeviceModule
+from qemu_tidl.nn.carrier import max_pool_window, pair
+from qemu_tidl.nn.fixed_tensor import FixedTensor
+
+
+class Pooling(DeviceModule):
+    kind: ops.PoolKind
+
+    def window(self, size: Pair) -> Window:
+        raise NotImplementedError
+
+    def op(self, size: Pair) -> ops.Pool | ops.GlobalPool:
+        window = self.window(size)
+        covers_all = window.kernel == size and window.padding == (0, 0)
+        return ops.GlobalPool(self.kind) if covers_all else ops.Pool(self.kind, window)
+
+    def compute(self, x: FixedTensor) -> FixedTensor:
+        if x.rank != 4:
+            raise self._refuse(f"it got {ops.shape_text(x.shape)}, and needs N x C x H x W", "Pool before flattening")
+        return self.stage.run(self._layer(self.op(x.frame_shape[1:])), [x])[0]
+
+
+class MaxPool2d(Pooling, nn.MaxPool2d):
+    kind, ranged = "max", False
+
+    def window(self, size: Pair) -> Window:
+        window = max_pool_window(
+            self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, self.return_indices
+        )
+        if window is None:
+            raise self._refuse("the device's max pooling has no dilation and returns no indices", "Do without them")
+        return window
+
+
+class AvgPool2d(Pooling, nn.AvgPool2d):
+    kind = "average"
+
+    def window(self, size: Pair) -> Window:
+        kernel, padding = pair(self.kernel_size), pair(self.padding)
+        window = Window(kernel, pair(self.stride), padding, rounding="ceil" if self.ceil_mode else "floor")
+        if any(padding) and not self.count_include_pad:
+            raise self._refuse("the device's average counts the padding", "Set count_include_pad=True and fine-tune")
+        if self.divisor_override and (window.areas(size) != self.divisor_override).any():
+            raise self._refuse("the device's average divides by the window's size", "Drop divisor_override")
+        return window
+
+
+class _Adaptive(Pooling):
+    output_size: Any
+
+    def window(self, size: Pair) -> Window:
+        rows, columns = (wanted or given for wanted, given in zip(pair(self.output_size), size, strict=True))
+        if size[0] % rows or size[1] % columns or getattr(self, "return_indices", False):
+            raise self._refuse(
+                f"a {ops.shape_text(size)} map does not split into {rows}x{columns} windows, or indices are wanted",
+                "Choose an output size that divides the map, such as 1",
+            )
+        kernel = size[0] // rows, size[1] // columns
+        return Window(kernel, kernel)
+
+
+class AdaptiveAvgPool2d(_Adaptive, nn.AdaptiveAvgPool2d):
+    kind = "average"
+
+
+class AdaptiveMaxPool2d(_Adaptive, nn.AdaptiveMaxPool2d):
+    kind, ranged = "max", False

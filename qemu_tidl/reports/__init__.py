@@ -1,0 +1,1 @@
+"""Records to terminal text, JSON and HTML."""

@@ -1,0 +1,1 @@
+"""Calibration, and the methods that recover accuracy without training."""
