@@ -3,8 +3,20 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 torch.set_num_threads(1)  # the suite runs one process per core
+
+# QEMU_TIDL_FUZZ_CASES makes a longer run of each fuzz test.
+settings.register_profile(
+    "seeded",
+    max_examples=int(os.environ.get("QEMU_TIDL_FUZZ_CASES", 150)),
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,9 @@ from qemu_tidl.errors import TidlError
 from qemu_tidl.nn.recording import record
 
 
-def calibrate(model: nn.Module, batches: Iterable[Any], *, progress: bool = True) -> nn.Module:
+def calibrate(
+    model: nn.Module, batches: Iterable[Any], *, methods: Iterable[str] = (), progress: bool = True
+) -> nn.Module:
     extremes: dict[Any, torch.Tensor] = {}
     for batch in batches:
         recording = record(model, [batch[0] if isinstance(batch, tuple | list) else batch], in_float=True)

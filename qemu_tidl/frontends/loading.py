@@ -1,0 +1,108 @@
+"""A user's model from what a command line can name: a factory and a checkpoint, or an ONNX file."""
+
+import importlib
+import pickle
+import runpy
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from qemu_tidl.errors import TidlError
+from qemu_tidl.files import PathLike
+from qemu_tidl.frontends.prepare import prepare
+from qemu_tidl.nn.stage import Stage
+from qemu_tidl.targets import Target
+
+_NESTS = ("model", "state_dict", "model_state_dict")
+_WRAPPERS = ("module.", "_orig_mod.")  # what DistributedDataParallel and torch.compile put in front of each key
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: nn.Module
+    example: tuple[Tensor, ...]
+    """One frame per input, of the right shape and arbitrary values."""
+    calibrated: bool
+    """Whether `model` is made of device layers that have their ranges. If not, it may still be a float model."""
+
+
+def load_model(
+    name: str,
+    checkpoint: PathLike | None = None,
+    shapes: Sequence[Sequence[int]] = (),
+    *,
+    target: Target | None = None,
+    host: Sequence[str] = (),
+    cut_after: Sequence[str] = (),
+) -> Loaded:
+    """A float model stays one, unless its checkpoint was saved after `prepare`: then it is prepared to fit."""
+    if name.lower().endswith(".onnx"):
+        from qemu_tidl.frontends.onnx_reader import read_onnx
+
+        model, example = read_onnx(name, shapes)
+    elif shapes:
+        model, example = build(name), tuple(torch.ones(1, *shape) for shape in shapes)
+    else:
+        raise TidlError("A torch model does not know its input's size. Give it as --input-shape CxHxW.")
+    if checkpoint is None:
+        return Loaded(model, example, calibrated=False)
+    state = read_checkpoint(checkpoint)
+    calibrated = any(key.endswith("stage.range") for key in state)
+    if calibrated and not is_quantized(model):
+        model = prepare(model, example, target=target, host=host, cut_after=cut_after)
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise TidlError(
+            f"{checkpoint} does not fit {name}. Use the factory, and the cuts, that it was trained with. {error}"
+        ) from None
+    return Loaded(model, example, calibrated)
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(module, Stage) for module in model.modules())
+
+
+def build(factory: str) -> nn.Module:
+    """Call `file.py:function` or `package.module:function` without arguments."""
+    home, _, function = factory.rpartition(":")
+    if not home or not function.isidentifier():
+        raise TidlError(
+            f"'{factory}' names no model. Give file.py:function, package.module:function or an .onnx file; "
+            "weights go in --checkpoint."
+        )
+    is_file = home.lower().endswith(".py")
+    sys.path.insert(0, str(Path(home).resolve().parent if is_file else Path.cwd()))
+    try:
+        names = runpy.run_path(home) if is_file else vars(importlib.import_module(home))
+        model = names[function]() if function in names else None
+    except Exception as error:  # the user's own code
+        raise TidlError(
+            f"{factory} failed with {type(error).__name__}: {error}. Check the name and the code."
+        ) from None
+    if not isinstance(model, nn.Module):
+        raise TidlError(f"{home} has no '{function}' that returns a torch.nn.Module. Check the name.")
+    return model
+
+
+def read_checkpoint(path: PathLike) -> dict[str, Tensor]:
+    """The model's `state_dict`, bare or nested. No code in the file runs."""
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (OSError, pickle.UnpicklingError, RuntimeError, EOFError, KeyError, ValueError, IndexError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is damaged, or holds more than tensors"
+        raise TidlError(
+            f"{path}: cannot load it ({cause}). Save it with torch.save(model.state_dict(), ...)."
+        ) from None
+    if isinstance(state, Mapping):
+        state = next((state[nest] for nest in _NESTS if isinstance(state.get(nest), Mapping)), state)
+    if not isinstance(state, Mapping) or not state or not all(isinstance(value, Tensor) for value in state.values()):
+        raise TidlError(f"{path} holds no state_dict, bare or under {' or '.join(_NESTS)}. Save model.state_dict().")
+    for wrapper in _WRAPPERS:
+        if all(key.startswith(wrapper) for key in state):
+            state = {key.removeprefix(wrapper): value for key, value in state.items()}
+    return dict(state)
