@@ -1,0 +1,1 @@
+"""Compare two sets of layer dumps, and say where and why they differ."""
