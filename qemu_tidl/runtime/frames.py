@@ -1,0 +1,247 @@
+"""Frames from raw files, NumPy files, pictures and folders of those, one at a time. Nothing here imports torch."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, zip_longest
+from math import prod
+from pathlib import Path
+from tokenize import TokenError
+from typing import NamedTuple
+
+import numpy as np
+
+from qemu_tidl.errors import TidlError, blame
+from qemu_tidl.files import MAX_FILE_BYTES, PathLike
+from qemu_tidl.fixed.format import Format
+from qemu_tidl.graph.ops import shape_text
+from qemu_tidl.runtime import pictures
+from qemu_tidl.runtime.pictures import Preprocessing, is_picture, normalization
+from qemu_tidl.targets.base import Network
+
+Shapes = Sequence[Sequence[int]]
+Frames = Iterator[tuple[np.ndarray, ...]]
+"""Each frame is one array per input."""
+
+_ARRAY_SUFFIXES = (".npy", ".npz")
+_FOLDER_SUFFIXES = (*pictures.SUFFIXES, *_ARRAY_SUFFIXES, ".y", ".bin", ".raw")
+
+
+def read_frames(
+    network: Network,
+    paths: Sequence[PathLike],
+    count: int | None = None,
+    preprocessing: Preprocessing | None = None,
+    *,
+    raw_pixels: bool = False,
+) -> Frames:
+    """The network's input integers.
+
+    Args:
+        paths: files and folders, in the order of their frames. A network with several inputs takes one path
+            per input, or raw or .npz files that hold all inputs.
+        count: how many frames to read; 0 for all. Without it a raw file must hold exactly one, since a frame
+            of the wrong size can pass for several.
+        preprocessing: for pictures. By default their RGB pixels are the integers.
+        raw_pixels: raw files hold pixels that `preprocessing` applies to, not the device's integers.
+    """
+    ids = network.graph.inputs
+    groups = [([path], [i]) for path, i in zip(paths, ids, strict=True)] if len(paths) == len(ids) else [(paths, ids)]
+    streams = [
+        _integers(network, list_files(group), inputs, count, preprocessing, raw_pixels) for group, inputs in groups
+    ]
+    found = 0
+    for parts in islice(_in_step(streams), count or None):
+        found += 1
+        yield sum(parts, ())
+    if count and found < count:
+        raise TidlError(f"{', '.join(map(str, paths))}: {count} frames were asked for, and it holds {found}.")
+
+
+def read_samples(
+    paths: Sequence[PathLike],
+    shapes: Shapes,
+    mean: Sequence[float] | None = None,
+    scale: Sequence[float] | None = None,
+) -> Frames:
+    """A float model's inputs as float32, one array of each of `shapes` per frame.
+
+    Pictures, raw files and uint8 arrays hold pixels, which become `pixel / 255`, or `(pixel - mean) * scale`
+    if either is given. Other arrays hold the real values already.
+    """
+    preprocessing = normalization(mean, scale)
+    for path in list_files(paths):
+        with blame(path):
+            for frame in _stored(path, shapes, preprocessing):
+                reals = tuple(preprocessing.values(x) if x.dtype == np.uint8 else x.astype(np.float32) for x in frame)
+                yield tuple(map(_finite, reals))
+
+
+def list_files(paths: Iterable[PathLike]) -> list[Path]:
+    """Each folder is replaced by the frame files below it, with frame_2 before frame_10."""
+    files = []
+    for path in map(Path, paths):
+        if path.is_dir():
+            below = (file for file in path.rglob("*") if file.suffix.lower() in _FOLDER_SUFFIXES and file.is_file())
+            visible = [file for file in below if not any(part[0] == "." for part in file.relative_to(path).parts)]
+            if not visible:
+                raise TidlError(f"{path}: this folder holds no frames. They end in {', '.join(_FOLDER_SUFFIXES)}.")
+            files += sorted(visible, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), file.as_posix()))
+        elif path.is_file():
+            files.append(path)
+        else:
+            raise TidlError(f"{path}: there is no such file or folder. Check the path.")
+    return files
+
+
+def is_raw(path: Path) -> bool:
+    return not is_picture(path) and path.suffix.lower() not in _ARRAY_SUFFIXES
+
+
+class _Slot(NamedTuple):
+    """One input of a network."""
+
+    format: Format
+    shape: tuple[int, ...]
+    bare: tuple[int, ...]
+    """The shape without a spare plane."""
+
+
+def _integers(
+    network: Network,
+    files: Sequence[Path],
+    ids: Sequence[int],
+    count: int | None,
+    preprocessing: Preprocessing | None,
+    raw_pixels: bool,
+) -> Frames:
+    slots = [
+        _Slot(network.input_format(i), shape, (1, *shape[1:]) if network.has_spare_plane(i) else shape)
+        for i in ids
+        for shape in [network.graph.shapes[i]]
+    ]
+    for path in files:
+        with blame(path):
+            for frame in _integers_in(path, slots, count, preprocessing, raw_pixels):
+                yield tuple(network.fit_frame(i, x) for i, x in zip(ids, frame, strict=True))
+
+
+def _integers_in(
+    path: Path, slots: Sequence[_Slot], count: int | None, preprocessing: Preprocessing | None, raw_pixels: bool
+) -> Frames:
+    shapes = [slot.shape for slot in slots]
+    if is_picture(path) or (raw_pixels and is_raw(path)):
+        if preprocessing is None and any(slot.format.signed for slot in slots):
+            raise TidlError(
+                "the network's input is signed, so pixels need the preprocessing that it was trained with. "
+                "Give --mean and --scale, or TI's --preproc-type"
+            )
+        steps = preprocessing or Preprocessing()
+        for frame in _stored(path, [slot.bare for slot in slots], steps):
+            yield tuple(
+                _quantized(steps.values(x), slot.format, steps.real) for x, slot in zip(frame, slots, strict=True)
+            )
+    elif is_raw(path):
+        yield from _raw(path, _raw_shapes(path, slots, count), [slot.format.dtype for slot in slots], count is None)
+    else:
+        batches = [
+            _as_batch(array, slot.bare if _holds(array, slot.bare) and not _holds(array, shape) else shape)
+            for array, slot, shape in zip(_arrays(path, len(slots)), slots, shapes, strict=True)
+        ]
+        # Floats that are all whole numbers are integers that passed through a float type.
+        real = [batch.dtype.kind == "f" and any((_finite(x) % 1).any() for x in batch) for batch in batches]
+        for frame in _in_step(batches):
+            yield tuple(
+                _quantized(_finite(x), slot.format, True) if is_real else x
+                for x, slot, is_real in zip(frame, slots, real, strict=True)
+            )
+
+
+def _raw_shapes(path: Path, slots: Sequence[_Slot], count: int | None) -> Shapes:
+    """A file has the spare planes if its size allows it and they are zeros. Otherwise they are further frames."""
+    full, bare = [slot.shape for slot in slots], [slot.bare for slot in slots]
+    size = path.stat().st_size
+    if full == bare or size % sum(map(prod, full)) or size == (count or 1) * sum(map(prod, bare)):
+        return bare
+    spare = (x[slot.bare[0] :] for frame in _raw(path, full) for x, slot in zip(frame, slots, strict=True))
+    return bare if any(plane.any() for plane in spare) else full
+
+
+def _stored(path: Path, shapes: Shapes, preprocessing: Preprocessing) -> Frames:
+    if is_raw(path):
+        return _raw(path, shapes)
+    if not is_picture(path):
+        arrays = _arrays(path, len(shapes))
+        return _in_step([_as_batch(array, shape) for array, shape in zip(arrays, shapes, strict=True)])
+    if len(shapes) > 1:
+        raise TidlError(f"a picture fills one input, and there are {len(shapes)}. Use a .npz file with an array each")
+    return iter([(preprocessing.pixels(path, shapes[0]),)])
+
+
+def _raw(path: Path, shapes: Shapes, types: Sequence[np.dtype] = (), single: bool = False) -> Frames:
+    types = types or [np.dtype(np.uint8)] * len(shapes)
+    lengths = [prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, types, strict=True)]
+    size, sizes = path.stat().st_size, " and ".join(map(shape_text, shapes))
+    count, rest = divmod(size, sum(lengths))
+    problem = f"it has {size:,} bytes, and a raw frame of {sizes} has {sum(lengths):,}"
+    if rest or not count:
+        raise TidlError(f"{problem}. Check the frame's size; raw frames are planar, without a header")
+    if single and count > 1:
+        raise TidlError(f"{problem}. If it really holds {count} frames of that size, say --frames {count}")
+    with path.open("rb") as file:
+        for _ in range(count):
+            parts = zip(lengths, types, shapes, strict=True)
+            yield tuple(np.frombuffer(file.read(length), dtype).reshape(shape) for length, dtype, shape in parts)
+
+
+def _arrays(path: Path, inputs: int) -> list[np.ndarray]:
+    try:
+        content = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(content, np.ndarray):
+            arrays = [content]
+        else:
+            with content:
+                if sum(member.file_size for member in content.zip.infolist()) > MAX_FILE_BYTES:
+                    raise ValueError(f"it unpacks to over {MAX_FILE_BYTES:,} bytes")
+                arrays = [np.asarray(array) for array in content.values()]
+    except (OSError, ValueError, EOFError, MemoryError, SyntaxError, TokenError, zipfile.error, zlib.error) as error:
+        raise TidlError(f"cannot read it as NumPy arrays ({error}). Write it with numpy.save") from None
+    if len(arrays) != inputs:
+        raise TidlError(f"it holds {len(arrays)} arrays for {inputs} inputs. Use a .npz file with one each, in order")
+    if kinds := [array.dtype for array in arrays if array.dtype.kind not in "iuf"]:
+        raise TidlError(f"it holds {kinds[0]} values, and frames are integers or floats")
+    return arrays
+
+
+def _holds(array: np.ndarray, shape: Sequence[int]) -> bool:
+    """Whether it is one frame or a batch, leaving axes of length 1 aside."""
+    given, wanted = ([size for size in sizes if size != 1] for sizes in (array.shape, shape))
+    return bool(array.size) and wanted in (given, given[1:])
+
+
+def _as_batch(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    if _holds(array, shape):
+        return np.asarray(array).reshape(-1, *shape)
+    if len(shape) == 3 and _holds(array, interleaved := (*shape[1:], shape[0])):
+        return np.asarray(array).reshape(-1, *interleaved).transpose(0, 3, 1, 2)
+    raise TidlError(f"its array is {shape_text(array.shape)}, and needs to be {shape_text(shape)} or a batch of that")
+
+
+def _in_step(streams: Sequence[Iterable]) -> Iterator[tuple]:
+    for parts in zip_longest(*streams):
+        if any(part is None for part in parts):
+            raise TidlError("the inputs have different numbers of frames. Give each the same number")
+        yield parts
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise TidlError("it holds NaN or infinite values. Remove those frames")
+    return values
+
+
+def _quantized(values: np.ndarray, format: Format, real: bool) -> np.ndarray:
+    """In float32, as a prepared model quantizes its input."""
+    levels = values.astype(np.float32) * np.float32(format.inverse_scale) + format.zero_point if real else values
+    return np.floor(levels + np.float32(0.5)).clip(format.low, format.high).astype(format.dtype)
