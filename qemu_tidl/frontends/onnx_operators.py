@@ -1,0 +1,253 @@
+"""Each ONNX operator that we read, as the torch module that computes it.
+
+A converter returns a module of the node's inputs that depend on the frame, or None if the node changes nothing.
+Whether the device can run the module is for `prepare` to say.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from math import prod
+from operator import itemgetter, methodcaller
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qemu_tidl.frontends import onnx_windows
+from qemu_tidl.frontends.onnx_file import FLOAT_TYPES
+from qemu_tidl.frontends.onnx_modules import Call, parameter, with_weights
+from qemu_tidl.frontends.onnx_node import Node, NoTorchForm
+
+_NO_EPSILON = 1e-30  # torch refuses zero, and this vanishes when added to any variance
+
+
+def _batch_norm(node: Node) -> nn.Module:
+    node.require("spatial", 1)
+    node.require("training_mode", 0)
+    epsilon, momentum = node.attribute("epsilon", 1e-5), node.attribute("momentum", 0.9)
+    weight, bias, mean, variance = arrays = [np.asarray(node.constant(index)) for index in range(1, 5)]
+    if len(node.shape) not in (2, 4):
+        raise NoTorchForm(f"on {len(node.shape)} axes")
+    if any(array.shape != node.shape[1:2] for array in arrays) or epsilon < 0 or not (variance + epsilon > 0).all():
+        raise node.invalid("it needs one value per channel in each tensor, and positive variances")
+    if not epsilon and not mean.any() and (variance == 1).all():  # a plain scale, with no statistics to track
+        scale = partial(F.batch_norm, eps=_NO_EPSILON)
+        return Call(scale, [None, mean, variance, parameter(node, weight), parameter(node, bias)])
+    norm = (nn.BatchNorm2d if len(node.shape) == 4 else nn.BatchNorm1d)(len(mean), epsilon or _NO_EPSILON, 1 - momentum)
+    norm.running_mean, norm.running_var = parameter(node, mean).data, parameter(node, variance).data
+    return with_weights(node, norm, weight, bias, len(mean))
+
+
+def _linear(node: Node, weight: np.ndarray, bias: np.ndarray | None) -> nn.Module:
+    if weight.ndim != 2 or len(node.shape) < 2:
+        raise NoTorchForm(f"of {len(node.shape)} axes by {weight.ndim}")
+    if weight.shape[1] != node.shape[-1]:
+        raise node.invalid(f"its weights take {weight.shape[1]} features")
+    return with_weights(node, nn.Linear(weight.shape[1], len(weight), device="meta"), weight, bias, len(weight))
+
+
+def _gemm(node: Node) -> nn.Module:
+    node.require("transA", 0)
+    alpha, beta = np.float32(node.attribute("alpha", 1)), np.float32(node.attribute("beta", 1))
+    weight, bias = np.asarray(node.constant(1)), node.constant(2)
+    weight = weight if node.attribute("transB", 0) else weight.T
+    if bias is not None:
+        if prod(bias.shape[:-1]) != 1 or bias.size not in (1, len(weight)):
+            raise NoTorchForm(f"with a bias of {list(bias.shape)}")
+        bias = np.broadcast_to(bias.ravel() * beta, len(weight))
+    return _linear(node, weight * alpha, bias)
+
+
+def _clip(node: Node) -> nn.Module | None:
+    low, high = (np.ravel(node.setting(*where)) for where in (("min", 1, -np.inf), ("max", 2, np.inf)))
+    if low.size != 1 or high.size != 1:
+        raise node.invalid("its bounds must be single values")
+    limit = float(np.finfo(np.float32).max)
+    bounds = {"min": low.item() if low > -limit else None, "max": high.item() if high < limit else None}
+    return Call(partial(torch.clamp, **bounds)) if set(bounds.values()) != {None} else None
+
+
+def _prelu(node: Node) -> nn.Module:
+    slope = np.asarray(node.constant(1))
+    sizes = (1,) * (len(node.shape) - slope.ndim) + slope.shape
+    if slope.size != 1 and not (len(sizes) == len(node.shape) > 1 and slope.size == sizes[1] == node.shape[1]):
+        raise NoTorchForm("whose slope varies over the map")
+    module = nn.PReLU(slope.size)
+    module.weight = parameter(node, slope.ravel())
+    return module
+
+
+def _elementwise(function: Callable[..., Tensor], node: Node) -> nn.Module | None:
+    if node.kind == "Mul" and (pool := onnx_windows.corrected_average(node)):
+        return pool
+    operands: list[Any] = [value.constant for value in node.operands]
+    if node.kind == "Add" and any(
+        value.producer and value.producer.kind in ("Conv", "MatMul") for value in node.operands
+    ):
+        operands = [None if bias is None else parameter(node, bias) for bias in operands]
+    return Call(partial(_folded, function), operands) if len(operands) > 1 else None
+
+
+def _folded(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    return reduce(function, operands)
+
+
+def _joined(axis: int, *tensors: Tensor) -> Tensor:
+    return torch.cat(tensors, axis)
+
+
+def _split(node: Node) -> nn.Module | None:
+    node.setting("split", 1), node.attribute("num_outputs")  # the outputs' shapes follow from these
+    axis = node.attribute("axis", 0)
+    sizes = [shape[axis] for shape in node.shapes]
+    return Call(methodcaller("split", sizes, axis)) if len(sizes) > 1 else None
+
+
+def _slice(node: Node) -> nn.Module:
+    starts, ends = node.setting("starts", 1), node.setting("ends", 2)
+    axes, steps = node.setting("axes", 3, range(len(starts))), node.setting("steps", 4, [1] * len(starts))
+    index = [slice(None)] * len(node.shape)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if step < 1:
+            raise NoTorchForm("that runs backwards")
+        if len(kept := range(node.shape[axis])[start:end:step]) != node.shape[axis]:
+            index[axis] = slice(kept.start, kept.stop, step)
+    return Call(itemgetter(tuple(index)))
+
+
+def _reshape(node: Node) -> nn.Module | None:
+    """Whatever its operator and settings, the output's shape says it all."""
+    node.setting("axes", 1), node.attribute("axis"), node.attribute("allowzero")
+    (shape,) = node.shapes
+    if prod(shape) != prod(node.shape):
+        raise node.invalid(f"it reshapes to {list(shape)}")
+    # The first size is left open, so that any batch fits.
+    return Call(methodcaller("reshape", (-1, *shape[1:]) if shape else ())) if shape != node.shape else None
+
+
+def _reduce(method: str, node: Node) -> nn.Module | None:
+    axes, keep = node.setting("axes", 1), bool(node.attribute("keepdims", 1))
+    if node.attribute("noop_with_empty_axes", 0) and not axes:
+        return None
+    return Call(methodcaller(method, tuple(axes or range(len(node.shape))), keep))
+
+
+def _softmax(method: str, node: Node) -> nn.Module:
+    axis = node.attribute("axis", 1 if node.opset < 13 else -1)
+    if not -len(node.shape) <= axis < len(node.shape):
+        raise node.invalid(f"it has no axis {axis}")
+    axis %= len(node.shape)
+    if node.opset < 13 and prod(node.shape[axis + 1 :]) > 1:
+        raise NoTorchForm("over several axes at once")
+    return Call(methodcaller(method, axis))
+
+
+def _argmax(node: Node) -> nn.Module:
+    node.require("select_last_index", 0)
+    return Call(methodcaller("argmax", node.attribute("axis", 0), bool(node.attribute("keepdims", 1))))
+
+
+def _dropout(node: Node) -> nn.Module:
+    node.attribute("seed")  # training draws from torch's generator
+    ratio = np.ravel(node.setting("ratio", 1, 0.5))
+    if ratio.size != 1 or not 0 <= ratio < 1:
+        raise node.invalid(f"its ratio is {ratio}")
+    if np.any(node.constant(2)):
+        raise NoTorchForm("in training mode")
+    return nn.Dropout(ratio.item())
+
+
+def _cast(node: Node) -> None:
+    node.require("to", *FLOAT_TYPES)
+    node.attribute("saturate"), node.attribute("round_mode")  # they concern 8-bit floats only
+
+
+def _pad(node: Node) -> nn.Module | None:
+    mode, pads, rank = node.attribute("mode", "constant"), node.setting("pads", 1), len(node.shape)
+    widths = [(0, 0)] * rank
+    for index, axis in enumerate(axes := node.setting("axes", 3, range(rank))):
+        widths[axis] = pads[index], pads[index + len(axes)]
+    value = np.ravel(node.setting("value", 2, 0.0))
+    if mode != "constant" and any(pads):
+        raise NoTorchForm(f"with mode = {mode}")
+    if value.size > 1:
+        raise node.invalid("its value must be a single one")
+    pad = [width for pair in reversed(widths) for width in pair]
+    return Call(partial(F.pad, pad=pad, value=float(value.sum()))) if any(pads) else None
+
+
+def _resize(node: Node) -> nn.Module:
+    size, wanted = node.map_size(), node.shapes[0]
+    factors = [new / old for new, old in zip(wanted, node.shape, strict=True)]
+    scales = node.setting("scales", 1 if node.opset < 11 else 2)
+    node.constant(1), node.constant(3), node.attribute("axes")
+    node.require("keep_aspect_ratio_policy", "stretch")
+    if factors[:2] != [1, 1] or any(factor % 1 for factor in [*factors, *(scales or [])]):
+        raise NoTorchForm(f"by {scales or factors}")
+    # These concern shrinking, cubic weights and cropping, none of which gets past here.
+    for name in ("antialias", "cubic_coeff_a", "exclude_outside", "extrapolation_value"):
+        node.attribute(name)
+    mode, is_early = node.attribute("mode", "nearest"), node.opset < 11
+    grid = node.attribute("coordinate_transformation_mode", "asymmetric" if is_early else "half_pixel")
+    rounding = node.attribute("nearest_mode", "floor" if is_early else "round_prefer_floor")
+    is_centred = grid in ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
+    repeats = is_centred and rounding.startswith("round")
+    repeats |= rounding == "floor" and grid in ("asymmetric", "tf_half_pixel_for_nn")
+    repeats |= (grid, rounding) == ("asymmetric", "round_prefer_floor") and max(factors) <= 2
+    if mode == "nearest" and repeats:
+        return nn.Upsample(scale_factor=(factors[2], factors[3]))
+    if mode == "linear" and (is_centred or grid == "align_corners"):
+        return nn.Upsample(None, (factors[2], factors[3]), "bilinear", align_corners=not is_centred)
+    raise NoTorchForm(f"of {size[0]}x{size[1]} in mode {mode}, {grid}" + f", {rounding}" * (mode == "nearest"))
+
+
+def _global_pool(kind: Callable[[int], nn.Module], node: Node) -> nn.Module:
+    node.map_size()
+    return kind(1)
+
+
+CONVERTERS: dict[str, Callable[[Node], nn.Module | None]] = {
+    "Add": partial(_elementwise, torch.add),
+    "ArgMax": _argmax,
+    "AveragePool": onnx_windows.average_pool,
+    "BatchNormalization": _batch_norm,
+    "Cast": _cast,
+    "Clip": _clip,
+    "Concat": lambda node: Call(partial(_joined, node.attribute("axis")), [value.constant for value in node.operands]),
+    "Conv": onnx_windows.conv,
+    "ConvTranspose": onnx_windows.conv_transpose,
+    "Div": partial(_elementwise, torch.div),
+    "Dropout": _dropout,
+    "Flatten": _reshape,
+    "Gemm": _gemm,
+    "GlobalAveragePool": partial(_global_pool, nn.AdaptiveAvgPool2d),
+    "GlobalMaxPool": partial(_global_pool, nn.AdaptiveMaxPool2d),
+    "LeakyRelu": lambda node: nn.LeakyReLU(node.attribute("alpha", 0.01)),
+    "MatMul": lambda node: _linear(node, np.asarray(node.constant(1)).T, None),
+    "Max": partial(_elementwise, torch.maximum),
+    "MaxPool": onnx_windows.max_pool,
+    "Mul": partial(_elementwise, torch.mul),
+    "Neg": lambda node: Call(torch.neg),
+    "Pad": _pad,
+    "PRelu": _prelu,
+    "ReduceMax": partial(_reduce, "amax"),
+    "ReduceMean": partial(_reduce, "mean"),
+    "Relu": lambda node: nn.ReLU(),
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "Slice": _slice,
+    "Softmax": partial(_softmax, "softmax"),
+    "Split": _split,
+    "Squeeze": _reshape,
+    "Sub": partial(_elementwise, torch.sub),
+    "Sum": partial(_elementwise, torch.add),
+    "Unsqueeze": _reshape,
+    "Upsample": _resize,
+    # No device has these. They are common in a head that stays on the host, which training needs gradients through.
+    "LogSoftmax": partial(_softmax, "log_softmax"),
+    "Sigmoid": lambda node: nn.Sigmoid(),
+    "Tanh": lambda node: nn.Tanh(),
+    "Transpose": lambda node: Call(methodcaller("permute", node.attribute("perm", [*range(len(node.shape))][::-1]))),
+}
