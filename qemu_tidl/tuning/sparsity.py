@@ -1,0 +1,70 @@
+"""Magnitude pruning, for devices whose convolutions skip zero weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from qemu_tidl.errors import TidlError
+from qemu_tidl.graph import ops
+from qemu_tidl.nn.recording import as_arguments, record
+from qemu_tidl.nn.tape import Call
+
+
+def prune(model: nn.Module, sparsity: float, example: Any, *, layers: Sequence[str] | None = None) -> list[str]:
+    """Zero the smallest weights of each layer, as the device sees them with BatchNorm folded in.
+
+    The zeros are a mask beside the parameters, so no optimizer disturbs them, and `state_dict` carries them.
+    Call it again with a larger share to prune gradually. In a distributed run, call it on every rank.
+
+    Args:
+        sparsity: the share of each layer's weights to zero, such as 0.8.
+        example: a batch that the model accepts, or a tuple of one per input. Only its shape counts.
+        layers: names of the modules to prune, each with the convolutions and linear layers inside it. By
+            default, every convolution but the depthwise ones, which have few weights and none to spare.
+
+    Returns:
+        The names of the pruned layers.
+    """
+    if not 0 <= sparsity < 1:
+        raise TidlError(f"sparsity is {sparsity}; give the share of weights to zero, from 0 to below 1, such as 0.8.")
+    recording = record(model, [argument[:1] for argument in as_arguments(example)], in_float=True)
+    calls = _chosen(recording.calls, [layers] if isinstance(layers, str) else layers)
+    for call in calls:
+        with torch.no_grad():
+            weight = call.source.folded(call.layer.op, recording.device)[0].weight
+        assert weight is not None
+        call.stage.keep = _largest(weight, call.stage.keep, sparsity)
+    return [call.layer.name for call in calls]
+
+
+def _chosen(calls: Sequence[Call], names: Sequence[str] | None) -> list[Call]:
+    # Layers that only copy or upsample values have weights too, but none of the user's.
+    learned = [
+        call for call in calls if isinstance(call.layer.op, ops.Conv | ops.Dense) and call.source.weight is not None
+    ]
+    if names is None:
+        chosen = [call for call in learned if isinstance(op := call.layer.op, ops.Conv) and not op.depthwise]
+        if not chosen:
+            raise TidlError("The model has no convolution but depthwise ones. Name what to prune in layers=[...].")
+        return chosen
+    for name in names:
+        if not any(_is_inside(call, name) for call in learned):
+            raise TidlError(f"'{name}' holds no convolution or linear layer. Use a name from model.named_modules().")
+    return [call for call in learned if any(_is_inside(call, name) for name in names)]
+
+
+def _is_inside(call: Call, name: str) -> bool:
+    return any(f"{source}.".startswith(f"{name}.") for source in call.layer.sources)
+
+
+def _largest(weight: Tensor, kept_so_far: Tensor | None, sparsity: float) -> Tensor:
+    """What was pruned before goes first: training has since learned to do without it."""
+    magnitude = weight.abs() if kept_so_far is None else weight.abs().where(kept_so_far, -1)
+    keep = torch.ones(weight.numel(), dtype=torch.bool, device=weight.device)
+    keep[magnitude.flatten().topk(round(sparsity * weight.numel()), largest=False, sorted=False).indices] = False
+    if dist.is_available() and dist.is_initialized():
+        dist.broadcast(keep, 0)  # each rank has BatchNorm statistics of its own, and so its own ranking
+    return keep.view(weight.shape)
