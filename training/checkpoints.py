@@ -1,0 +1,47 @@
+"""A checkpoint file that is always whole: the last one saved, or the one before."""
+
+import io
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qemu_tidl import TidlError
+
+
+def save(path: Path, state: dict[str, Any]) -> None:
+    content, draft = io.BytesIO(), path.with_name(f"{path.name}.new")
+    torch.save(state, content)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                file.write(content.getbuffer())
+                file.flush()
+                os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise TidlError(
+            f"{path}: cannot write it ({error.strerror}). Any earlier checkpoint is whole. "
+            "Check the path and the free space, and run the same command to go on."
+        ) from None
+
+
+def load(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """The state of an earlier run, which must have had the same settings."""
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        earlier = dict(state["settings"])
+    except (OSError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, ValueError):
+        raise TidlError(f"{path} is no checkpoint of this script. Move it away, or choose another --out.") from None
+    changes = [f"{key} was {earlier.get(key)}, is {now}" for key, now in settings.items() if earlier.get(key) != now]
+    if changes:
+        raise TidlError(
+            f"{path} is from a run with other settings ({'; '.join(changes)}). "
+            "Use the same ones to resume, or another --out to start afresh."
+        )
+    return state

@@ -1,0 +1,134 @@
+"""Labelled pictures in folders."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from qemu_tidl import TidlError
+
+IGNORED = 255
+"""The mask value of pixels that have no class."""
+NO_LABEL = -100
+"""The same in a batch, where 255 may be a class. Torch's losses skip it."""
+_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_SMALLEST_CROP = 0.8
+
+Key = tuple[int, int | None]
+"""A picture's index, and the seed of its augmentation or None for none. Equal keys give equal samples."""
+
+
+def _visible(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise TidlError(f"{folder} is not a folder. See --help for the layout of the data.")
+    return sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=lambda path: path.name)
+
+
+def _pictures(folder: Path) -> list[Path]:
+    return [path for path in _visible(folder) if path.suffix.lower() in _SUFFIXES]
+
+
+def _read(path: Path) -> Image.Image:
+    try:
+        with Image.open(path) as image:
+            return ImageOps.exif_transpose(image)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise TidlError(f"{path}: cannot read it as a picture ({error}). Replace or remove it.") from None
+
+
+class Pictures(Dataset):
+    """Samples are 8-bit pixels of the model's input shape, and a label."""
+
+    keeps_aspect: bool
+
+    def __init__(self, paths: list[Path], folder: Path, shape: tuple[int, ...], flip: bool) -> None:
+        if not paths:
+            raise TidlError(f"{folder} holds no pictures. See --help for the layout of the data.")
+        self.paths, self.flip = paths, flip
+        self.mode, self.size = "L" if shape[0] == 1 else "RGB", (shape[2], shape[1])
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, key: Key) -> tuple[Tensor, Tensor]:
+        index, seed = key
+        image = _read(self.paths[index])
+        if image.mode.startswith(("I", "F")):
+            raise TidlError(f"{self.paths[index]} has more than 8 bits per value. Scale it to 8 bits first.")
+        pixels = self._view(image.convert(self.mode), seed, Image.Resampling.BILINEAR)
+        return torch.atleast_3d(pixels).permute(2, 0, 1), self._label(index, seed, image.size)
+
+    def _label(self, index: int, seed: int | None, size: tuple[int, int]) -> Tensor:
+        raise NotImplementedError
+
+    def _view(self, image: Image.Image, seed: int | None, resample: Image.Resampling) -> Tensor:
+        chance = random.Random(seed)
+        zoom, across, down = 1.0, 0.5, 0.5
+        if seed is not None:
+            zoom, across, down = chance.uniform(_SMALLEST_CROP, 1), chance.random(), chance.random()
+        width, height = image.width * zoom, image.height * zoom
+        if self.keeps_aspect:
+            aspect = self.size[0] / self.size[1]
+            width, height = min(width, height * aspect), min(height, width / aspect)
+        left, top = (image.width - width) * across, (image.height - height) * down
+        view = torch.from_numpy(np.array(image.resize(self.size, resample, (left, top, left + width, top + height))))
+        return view.flip(1) if self.flip and seed is not None and chance.random() < 0.5 else view
+
+
+class ClassFolders(Pictures):
+    """`root/split/<class>/<picture>`. The classes are numbered in the order of their names under `train`."""
+
+    keeps_aspect = True
+
+    def __init__(self, root: Path, split: str, shape: tuple[int, ...], classes: int, flip: bool) -> None:
+        names = [path.name for path in _visible(root / "train") if path.is_dir()]
+        if len(names) != classes:
+            raise TidlError(
+                f"{root / 'train'} has {len(names)} class folders, and the model scores {classes} classes. "
+                "Give each class a folder, even an empty one."
+            )
+        self.numbers = {name: number for number, name in enumerate(names)}
+        folders = [path for path in _visible(root / split) if path.is_dir()]
+        for folder in folders:
+            if folder.name not in self.numbers:
+                raise TidlError(f"{folder}: there is no such class in {root / 'train'}. Rename or remove it.")
+        super().__init__([path for folder in folders for path in _pictures(folder)], root / split, shape, flip)
+
+    def _label(self, index: int, seed: int | None, size: tuple[int, int]) -> Tensor:
+        return torch.tensor(self.numbers[self.paths[index].parent.name])
+
+
+class MaskFolders(Pictures):
+    """`root/split/images/<name>.*`, each with `root/split/masks/<name>.png`."""
+
+    keeps_aspect = False
+
+    def __init__(self, root: Path, split: str, shape: tuple[int, ...], classes: int, flip: bool) -> None:
+        images, masks = root / split / "images", root / split / "masks"
+        super().__init__(_pictures(images), images, shape, flip)
+        self.classes = classes
+        self.masks = {path.stem: path for path in _pictures(masks) if path.suffix.lower() == ".png"}
+        for path in self.paths:
+            if path.stem not in self.masks:
+                raise TidlError(f"{path} has no mask. Add {masks / path.stem}.png, or remove the picture.")
+
+    def _label(self, index: int, seed: int | None, size: tuple[int, int]) -> Tensor:
+        path = self.masks[self.paths[index].stem]
+        mask = _read(path)
+        if len(mask.getbands()) > 1 or mask.size != size:
+            raise TidlError(
+                f"{path} is {mask.width}x{mask.height} in mode {mask.mode}. "
+                f"Save it at its picture's size, {size[0]}x{size[1]}, with one class number per pixel."
+            )
+        labels = self._view(mask, seed, Image.Resampling.NEAREST).long()
+        labels[labels == IGNORED] = NO_LABEL
+        if labels.max() >= self.classes:
+            raise TidlError(
+                f"{path} holds class {int(labels.max())}, and the model scores {self.classes} classes. "
+                f"Number them from 0, and mark pixels without a class as {IGNORED}."
+            )
+        return labels
