@@ -9,11 +9,13 @@ from qemu_tidl.targets.base import Array
 INT32_MAX = 2**31 - 1
 UNCALIBRATED = (INT32_MAX, -INT32_MAX - 1)
 
-# The extremes in TI's own files. The widths of the device's registers beyond them are unknown.
+# What an export stays within, as TI's own files do. The widths of the device's registers are unknown.
 MIN_Q, MAX_Q = 15, 65280
 MAX_MULTIPLIER = 24504
 MAX_BIAS_FACTOR = 8160
 MAX_ELTWISE_GAIN = 1163
+# Three layers of TI's go further.
+LOWEST_KNOWN_Q, HIGHEST_KNOWN_BIAS_FACTOR = 12, 12616
 
 
 @dataclass(frozen=True)

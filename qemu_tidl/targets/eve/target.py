@@ -16,6 +16,7 @@ from qemu_tidl.targets.base import Finding, History, Kernel, Network, Operand, P
 from qemu_tidl.targets.eve import (
     arithmetic,
     companions,
+    hazards,
     layout,
     limits,
     net_reader,
@@ -79,7 +80,8 @@ class Eve(Target):
         reaches = [format.span[1] for format in inputs]
         least = 0.0
         if isinstance(op, ops.Eltwise) and op.kind != "product":
-            least = max(reaches) * 256 / MAX_ELTWISE_GAIN * 1.02  # the margin covers drift and the flooring of Q
+            margin = 1.02 + 2 / min(map(arithmetic.q_of, inputs))  # for drift, and for the flooring of a small Q
+            least = max(reaches) * 256 / MAX_ELTWISE_GAIN * margin
         return [
             None if format.signed == signed and reach >= least else (-max(reach, least) * signed, max(reach, least))
             for format, reach in zip(inputs, reaches, strict=True)
@@ -87,6 +89,9 @@ class Eve(Target):
 
     def violations(self, graph: Graph) -> list[Finding]:
         return limits.violations(graph)
+
+    def hazards(self, network: Network) -> list[Finding]:
+        return hazards.hazards(network)
 
     def quantize(
         self, layer: Layer, inputs: Sequence[Operand], parameters: Parameters, summary: np.ndarray, span: Span | None
