@@ -33,8 +33,6 @@ def read_frames(
     paths: Sequence[PathLike],
     count: int | None = None,
     preprocessing: Preprocessing | None = None,
-    *,
-    raw_pixels: bool = False,
 ) -> Frames:
     """The network's input integers.
 
@@ -44,13 +42,10 @@ def read_frames(
         count: how many frames to read; 0 for all. Without it a raw file must hold exactly one, since a frame
             of the wrong size can pass for several.
         preprocessing: for pictures. By default their RGB pixels are the integers.
-        raw_pixels: raw files hold pixels that `preprocessing` applies to, not the device's integers.
     """
     ids = network.graph.inputs
     groups = [([path], [i]) for path, i in zip(paths, ids, strict=True)] if len(paths) == len(ids) else [(paths, ids)]
-    streams = [
-        _integers(network, list_files(group), inputs, count, preprocessing, raw_pixels) for group, inputs in groups
-    ]
+    streams = [_integers(network, list_files(group), inputs, count, preprocessing) for group, inputs in groups]
     found = 0
     for parts in islice(_in_step(streams), count or None):
         found += 1
@@ -78,6 +73,11 @@ def read_samples(
                 yield tuple(map(_finite, reals))
 
 
+def as_argument(frame: tuple[np.ndarray, ...]) -> np.ndarray | tuple[np.ndarray, ...]:
+    """As `Program.run` takes it."""
+    return frame if len(frame) > 1 else frame[0]
+
+
 def list_files(paths: Iterable[PathLike]) -> list[Path]:
     """Each folder is replaced by the frame files below it, with frame_2 before frame_10."""
     files = []
@@ -99,6 +99,16 @@ def is_raw(path: Path) -> bool:
     return not is_picture(path) and path.suffix.lower() not in _ARRAY_SUFFIXES
 
 
+def holds_real_values(path: Path) -> bool:
+    with blame(path):
+        return path.suffix.lower() in _ARRAY_SUFFIXES and any(map(_is_real, _arrays(path)))
+
+
+def _is_real(array: np.ndarray) -> bool:
+    """Floats that are all whole numbers are integers that passed through a float type."""
+    return array.dtype.kind == "f" and any((_finite(part) % 1).any() for part in np.atleast_2d(array))
+
+
 class _Slot(NamedTuple):
     """One input of a network."""
 
@@ -114,7 +124,6 @@ def _integers(
     ids: Sequence[int],
     count: int | None,
     preprocessing: Preprocessing | None,
-    raw_pixels: bool,
 ) -> Frames:
     slots = [
         _Slot(network.input_format(i), shape, (1, *shape[1:]) if network.has_spare_plane(i) else shape)
@@ -123,15 +132,13 @@ def _integers(
     ]
     for path in files:
         with blame(path):
-            for frame in _integers_in(path, slots, count, preprocessing, raw_pixels):
+            for frame in _integers_in(path, slots, count, preprocessing):
                 yield tuple(network.fit_frame(i, x) for i, x in zip(ids, frame, strict=True))
 
 
-def _integers_in(
-    path: Path, slots: Sequence[_Slot], count: int | None, preprocessing: Preprocessing | None, raw_pixels: bool
-) -> Frames:
+def _integers_in(path: Path, slots: Sequence[_Slot], count: int | None, preprocessing: Preprocessing | None) -> Frames:
     shapes = [slot.shape for slot in slots]
-    if is_picture(path) or (raw_pixels and is_raw(path)):
+    if is_picture(path):
         if preprocessing is None and any(slot.format.signed for slot in slots):
             raise TidlError(
                 "the network's input is signed, so pixels need the preprocessing that it was trained with. "
@@ -149,8 +156,7 @@ def _integers_in(
             _as_batch(array, slot.bare if _holds(array, slot.bare) and not _holds(array, shape) else shape)
             for array, slot, shape in zip(_arrays(path, len(slots)), slots, shapes, strict=True)
         ]
-        # Floats that are all whole numbers are integers that passed through a float type.
-        real = [batch.dtype.kind == "f" and any((_finite(x) % 1).any() for x in batch) for batch in batches]
+        real = list(map(_is_real, batches))
         for frame in _in_step(batches):
             yield tuple(
                 _quantized(_finite(x), slot.format, True) if is_real else x
@@ -188,14 +194,17 @@ def _raw(path: Path, shapes: Shapes, types: Sequence[np.dtype] = (), single: boo
     if rest or not count:
         raise TidlError(f"{problem}. Check the frame's size; raw frames are planar, without a header")
     if single and count > 1:
-        raise TidlError(f"{problem}. If it really holds {count} frames of that size, say --frames {count}")
+        raise TidlError(
+            f"{problem}. If it really holds {count} frames of that size, say how many to read, "
+            f"with --frames {count} or in the config"
+        )
     with path.open("rb") as file:
         for _ in range(count):
             parts = zip(lengths, types, shapes, strict=True)
             yield tuple(np.frombuffer(file.read(length), dtype).reshape(shape) for length, dtype, shape in parts)
 
 
-def _arrays(path: Path, inputs: int) -> list[np.ndarray]:
+def _arrays(path: Path, inputs: int | None = None) -> list[np.ndarray]:
     try:
         content = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(content, np.ndarray):
@@ -207,7 +216,7 @@ def _arrays(path: Path, inputs: int) -> list[np.ndarray]:
                 arrays = [np.asarray(array) for array in content.values()]
     except (OSError, ValueError, EOFError, MemoryError, SyntaxError, TokenError, zipfile.error, zlib.error) as error:
         raise TidlError(f"cannot read it as NumPy arrays ({error}). Write it with numpy.save") from None
-    if len(arrays) != inputs:
+    if inputs and len(arrays) != inputs:
         raise TidlError(f"it holds {len(arrays)} arrays for {inputs} inputs. Use a .npz file with one each, in order")
     if kinds := [array.dtype for array in arrays if array.dtype.kind not in "iuf"]:
         raise TidlError(f"it holds {kinds[0]} values, and frames are integers or floats")

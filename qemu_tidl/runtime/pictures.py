@@ -36,7 +36,7 @@ class Preprocessing:
             raise TidlError(f"The mean {self.mean} and the scale {self.scale} must be finite, and no scale zero.")
 
     def __str__(self) -> str:
-        steps = [self.order]
+        steps: list[str] = [self.order]
         steps += [f"the middle {self.middle:.1%}"] if self.middle < 1 else []
         steps += [f"resized to {self.square}x{self.square} and cropped" if self.square else "resized"]
         steps += [f"minus {_numbers(self.mean)}"] if any(self.mean) else []
@@ -64,6 +64,18 @@ class Preprocessing:
                 raise TidlError(f"the {name} has {len(values)} values for {planes} planes. Give one, or one per plane")
         mean, scale = (np.reshape(values, (-1,) + (1,) * (pixels.ndim - 1)) for values in (self.mean, self.scale))
         return ((pixels - mean) * scale).astype(np.float32, order="C")
+
+
+TI_TYPES = {
+    0: Preprocessing(order="BGR", square=256),
+    1: Preprocessing((104, 117, 123), order="BGR", square=256),
+    2: Preprocessing((128,), middle=0.875),
+    3: Preprocessing(square=32),
+    4: Preprocessing(order="BGR"),
+    5: Preprocessing((128,)),
+    6: Preprocessing((123.68, 116.28, 103.53), (1 / 58.395, 1 / 57.12, 1 / 57.375), real=True),
+}
+"""TI's `preProcType`."""
 
 
 def normalization(mean: Sequence[float] | None, scale: Sequence[float] | None) -> Preprocessing:
@@ -95,4 +107,4 @@ def _middle(picture: Image.Image, width: int, height: int) -> Image.Image:
 
 
 def _numbers(values: Sequence[float]) -> str:
-    return " ".join(f"{value:g}" for value in values)
+    return " ".join(f"{value:g}" for value in (values if len(set(values)) > 1 else values[:1]))

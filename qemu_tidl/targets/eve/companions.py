@@ -11,10 +11,9 @@ _IMPORTABLE = {
 
 def configs(network: Network, weight_bits: int, onnx_operators: set[str]) -> dict[str, bytes]:
     """TI's parser needs blanks around `=`, no comment behind a value, and no slash in an output path."""
-    first, record = next(
-        pair for pair in zip(network.graph.layers, network.records, strict=True) if isinstance(pair[0].op, ops.Input)
-    )
-    channels, height, width = network.graph.shapes[first.outputs[0]]
+    graph = network.graph
+    inputs = [record for layer, record in zip(graph.layers, network.records, strict=True) if not layer.inputs]
+    channels, height, width = graph.shapes[graph.inputs[0]]
     size = {"inWidth": width, "inHeight": height}
     unlisted = ", ".join(sorted(onnx_operators - _IMPORTABLE))
     import_notes = [
@@ -29,14 +28,20 @@ def configs(network: Network, weight_bits: int, onnx_operators: set[str]) -> dic
         "outputParamsFile": '"imported_params.bin"',
         "numParamBits": weight_bits,
         "quantizationStyle": 1,
-        "inElementType": int(record.signed),
-        "inQuantFactor": record.input_q,
-        **size,
+        "inElementType": " ".join(str(int(record.signed)) for record in inputs),
+        "inQuantFactor": " ".join(str(record.input_q) for record in inputs),
         "sampleInData": '"input.bin"',
         "rawSampleInData": 1,
         "numSampleInData": 1,
         "tidlStatsTool": '"eve_test_dl_algo.out.exe"',
     }
+    if len(inputs) == 1:
+        import_keys |= size | {"inNumChannels": 1 if network.has_spare_plane(graph.inputs[0]) else channels}
+    else:
+        import_notes.append("TI's tool takes one value per key; qemu-tidl import takes one per input.")
+    if any(isinstance(layer.op, ops.Conv) and layer.op.window.dilation != (1, 1) for layer in graph.layers):
+        import_notes.append("Left to itself, TI's tool may give a dilated layer the dense kernel, which cannot run it.")
+        import_keys["conv2dKernelType"] = " ".join("0" * (len(graph.layers) + len(graph.outputs)))
     inference_notes = [
         "For tidl-api. Run it from this folder.",
         "History 0, 0, 0 freezes the ranges, so that every frame gives what the model's eval() gives.",
@@ -53,9 +58,8 @@ def configs(network: Network, weight_bits: int, onnx_operators: set[str]) -> dic
         "quantHistoryParam2": 0,
         "quantMargin": 0,
     }
-    model_channels = {"inNumChannels": 1 if network.has_spare_plane(first.outputs[0]) else channels}
     return {
-        "import_config.txt": _text(import_notes, import_keys | model_channels),
+        "import_config.txt": _text(import_notes, import_keys),
         "infer_config.txt": _text(inference_notes, inference_keys),
     }
 

@@ -1,0 +1,91 @@
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from qemu_tidl.cli.options import Json
+from qemu_tidl.errors import TidlError
+
+if TYPE_CHECKING:
+    from qemu_tidl.runtime.pictures import Preprocessing
+
+
+def run(
+    net: Annotated[Path, typer.Argument(help="A net file, an export folder, or one of TI's inference configs.")],
+    params: Annotated[Path | None, typer.Argument(help="The net file's parameter file.")] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option("--input", help="Raw frames, .npy, JPEG, PNG or a folder. Repeat it for more frames or inputs."),
+    ] = None,
+    output: Annotated[Path | None, typer.Option(help="Write every frame's outputs here, raw or as .npy.")] = None,
+    traces: Annotated[Path | None, typer.Option(help="Write the last frame's tensors into this folder.")] = None,
+    frames: Annotated[
+        int | None, typer.Option(min=0, help="How many frames to run; 0 for all. Needed if a raw file has several.")
+    ] = None,
+    history: Annotated[
+        tuple[int, int, int] | None,
+        typer.Option(help="Let ranges follow the frames, as TI's default 20 5 0 does. Without it they stay frozen."),
+    ] = None,
+    mean: Annotated[
+        str | None, typer.Option(help="The model takes (pixel - mean) * scale; one value or R,G,B.")
+    ] = None,
+    scale: Annotated[str | None, typer.Option(help="See --mean.")] = None,
+    preproc_type: Annotated[int | None, typer.Option(min=0, max=6, help="Read pictures by TI's preProcType.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a network on frames, in the device's exact arithmetic. Options take precedence over a config."""
+    from qemu_tidl.deploy import runner
+    from qemu_tidl.reports.running import show_run
+    from qemu_tidl.reports.terminal import show_json
+    from qemu_tidl.targets.base import History
+    from qemu_tidl.targets.eve.inference_config import listed_configs
+
+    options: dict[str, Any] = {
+        "inputs": tuple(inputs) if inputs else None,
+        "output": output,
+        "traces": traces,
+        "frames": frames,
+        "history": History(*history) if history else None,
+        "preprocessing": _preprocessing(mean, scale, preproc_type, inputs),
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    if params or net.is_dir():
+        if not inputs:
+            raise TidlError("Name the frames to run with --input FILE.")
+        jobs = iter([runner.job_from_files(net, params)])
+    elif net.suffix.lower() == ".bin":
+        raise TidlError(f"{net}: a net file needs its parameter file too: qemu-tidl run NET PARAMS --input FILE.")
+    else:
+        jobs = map(runner.job_from_config, listed_configs(net))
+    runs = [runner.run(replace(job, **given)) for job in jobs]
+    if as_json:
+        show_json(runs[0].to_dict() if len(runs) == 1 else [result.to_dict() for result in runs])
+    else:
+        for result in runs:
+            show_run(result)
+
+
+def _preprocessing(
+    mean: str | None, scale: str | None, preproc_type: int | None, inputs: list[Path] | None
+) -> "Preprocessing | None":
+    from qemu_tidl.runtime.frames import list_files
+    from qemu_tidl.runtime.pictures import TI_TYPES, is_picture, normalization
+
+    if not (mean or scale) and preproc_type is None:
+        return None
+    if inputs and not any(map(is_picture, list_files(inputs))):
+        raise TidlError("--mean, --scale and --preproc-type are for pictures, and no input is one. Leave them out.")
+    if preproc_type is None:
+        return normalization(_numbers("--mean", mean), _numbers("--scale", scale))
+    if mean or scale:
+        raise TidlError("--preproc-type has its own mean and scale. Give either it, or --mean and --scale.")
+    return TI_TYPES[preproc_type]
+
+
+def _numbers(option: str, text: str | None) -> list[float] | None:
+    try:
+        return [float(word) for word in re.split(r"[\s,]+", text.strip())] if text else None
+    except ValueError:
+        raise TidlError(f"{option} is '{text}'; write one number, or one per plane with commas between.") from None

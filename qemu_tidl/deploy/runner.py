@@ -1,0 +1,207 @@
+"""Run a network's files on frames from disk, as `qemu-tidl run` does."""
+
+import io
+import mmap
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import numpy as np
+
+from qemu_tidl.errors import TidlError
+from qemu_tidl.files import PathLike, write_files
+from qemu_tidl.graph import ops
+from qemu_tidl.progress import progress_bar
+from qemu_tidl.runtime.frames import as_argument, list_files, read_frames
+from qemu_tidl.runtime.pictures import TI_TYPES, Preprocessing, is_picture, normalization
+from qemu_tidl.runtime.program import Program
+from qemu_tidl.runtime.trace import Trace
+from qemu_tidl.targets.base import Evidence, History, Network
+from qemu_tidl.targets.eve.inference_config import q_bytes, read_inference_config
+from qemu_tidl.targets.folder import MANIFEST, read_manifest, read_network
+
+
+@dataclass(frozen=True)
+class Job:
+    network: Network
+    sources: tuple[Path, ...]
+    """The files that the job came from, which no output may overwrite."""
+    inputs: tuple[Path, ...] = ()
+    frames: int | None = None
+    preprocessing: Preprocessing | None = None
+    history: History = field(default_factory=History)
+    output: Path | None = None
+    traces: Path | None = None
+    trace_stem: str = "trace_dump"
+    device_traces: Path | None = None
+    writes_q: bool = False
+    calibrated_net: Path | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Output:
+    id: int
+    name: str
+    shape: ops.Shape
+    type: str
+    evidence: str
+
+
+@dataclass(frozen=True, slots=True)
+class FrameResult:
+    scales: tuple[float, ...]
+    top: tuple[int | None, ...]
+    """For each output, its scale, and the index of its largest value if it is flat."""
+    saturated: dict[str, int]
+    """By layer, how many values its range cut off. Layers with none are left out."""
+
+
+@dataclass(frozen=True)
+class Run:
+    outputs: tuple[Output, ...]
+    frames: tuple[FrameResult, ...]
+    history: History
+    guesses: tuple[str, ...]
+    """The rules behind the outputs that are only guesses."""
+    written: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def job_from_files(net: Path, params: Path | None) -> Job:
+    """For a pair of files, or an export folder. An export's manifest may say how to read pictures."""
+    network = read_network(net, params)
+    if params is not None:
+        return Job(network, (net, params))
+    manifest = read_manifest(net)
+    sources = (net / MANIFEST, *(net / name for name in manifest["files"] if "\0" not in name))
+    return Job(network, sources, preprocessing=_recorded_preprocessing(manifest.get("preprocessing")))
+
+
+def _recorded_preprocessing(recorded: Any) -> Preprocessing | None:
+    """As the export command records it. A caller of `qt.export` may have put anything else there."""
+    try:
+        is_known = recorded.keys() in ({"mean", "scale"}, {"mean", "scale", "real"})
+        return normalization(recorded["mean"], recorded["scale"]) if is_known else None
+    except (AttributeError, TypeError, ValueError):
+        return None
+
+
+def job_from_config(path: PathLike) -> Job:
+    settings = read_inference_config(path)
+    network = read_network(settings.net, settings.params)
+    settings.check(network)
+    config, base = settings.config, settings.host_traces
+    has_pictures = any(map(is_picture, list_files([settings.input])))
+    if "rawImage" in config and config.flag("rawImage", True) == has_pictures:
+        config.override("rawImage", int(not has_pictures), f"the input is {'a' if has_pictures else 'no'} picture")
+    return Job(
+        network,
+        (config.file, settings.net, settings.params),
+        (settings.input,),
+        settings.frames,
+        TI_TYPES[settings.preproc_type],
+        settings.history,
+        settings.output,
+        base and base.parent,
+        base.name if base else Job.trace_stem,
+        settings.device_traces,
+        settings.writes_q,
+        settings.calibrated_net,
+        tuple(config.notes),
+    )
+
+
+def run(job: Job) -> Run:
+    """Outputs are appended frame by frame, and traces are those of the last frame, as with TI's tools."""
+    network, inputs = job.network, list_files(job.inputs)
+    if job.output and job.output.suffix.lower() == ".npy" and len(network.graph.outputs) > 1:
+        raise TidlError(f"{job.output}: a .npy file holds one output, and there are several. Name a .bin file.")
+    frames = map(as_argument, read_frames(network, job.inputs, job.frames, job.preprocessing))
+    program, first, results = Program(network), next(frames), []
+    if job.calibrated_net:
+        program = program.calibrate(first)
+    stream = program.stream(job.history)
+    with ExitStack() as stack:
+        spool = stack.enter_context(TemporaryFile())  # the outputs of a long video need not fit in memory
+        for frame in progress_bar(chain([first], frames), "Running"):
+            trace = stream.run(frame)
+            results.append(_result(trace))
+            if job.output:
+                spool.write(trace.output_bytes())
+                spool.writelines(q_bytes(tensor.format) for tensor in trace.outputs if job.writes_q)
+        files: dict[Path, Any] = _trace_files(job, trace)
+        written = [str(folder) for folder in (job.traces, job.device_traces) if folder]
+        if job.calibrated_net:
+            files[job.calibrated_net] = next(iter(network.target.write(program.network).values()))
+            written.append(str(job.calibrated_net))
+        if job.output:
+            spool.flush()
+            content = stack.enter_context(mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ))
+            is_array = job.output.suffix.lower() == ".npy" and not job.writes_q
+            files[job.output] = _as_array(content, trace.outputs[0].values) if is_array else content
+            written.append(str(job.output))
+        write_files(files, inputs=[*job.sources, *inputs])
+    outputs = tuple(
+        Output(data_id, x.name, network.graph.shapes[data_id], x.values.dtype.name, str(x.evidence))
+        for data_id, x in zip(network.graph.outputs, trace.outputs, strict=True)
+    )
+    notes = (*job.notes, *_notes(job, inputs, files))
+    return Run(
+        outputs,
+        tuple(results),
+        job.history,
+        _guesses(program.network, job.history, len(results)),
+        tuple(written),
+        notes,
+    )
+
+
+def _result(trace: Trace) -> FrameResult:
+    producers = trace.network.graph.producers
+    is_vector = [
+        x.values.size in x.values.shape and not isinstance(producers[data_id].op, ops.Detection | ops.ArgMax)
+        for data_id, x in zip(trace.network.graph.outputs, trace.outputs, strict=True)
+    ]
+    return FrameResult(
+        tuple(x.scale for x in trace.outputs),
+        tuple(int(x.values.argmax()) if flat else None for x, flat in zip(trace.outputs, is_vector, strict=True)),
+        {x.name: x.saturated for x in trace.values() if x.saturated},
+    )
+
+
+def _trace_files(job: Job, trace: Trace) -> dict[Path, bytes]:
+    files = {}
+    if job.traces:
+        for name, content in trace.files().items():
+            files[job.traces / name.replace(Job.trace_stem, job.trace_stem, 1)] = content
+    if job.device_traces:
+        for data_id, x in trace.items():  # a device does not add 128 to signed values
+            files[job.device_traces / f"trace_dump_{data_id}_{x.values.shape[2]}x{x.values.shape[1]}.bin"] = (
+                x.values.tobytes()
+            )
+    return files
+
+
+def _as_array(content: mmap.mmap, frame: np.ndarray) -> bytes:
+    np.save(buffer := io.BytesIO(), np.frombuffer(content, frame.dtype).reshape(-1, *frame.shape))
+    return buffer.getvalue()
+
+
+def _guesses(network: Network, history: History, frames: int) -> tuple[str, ...]:
+    layers = [f"layer '{layer.name}' ({layer.op})" for layer, kernel in network if kernel.evidence is Evidence.GUESS]
+    return (*layers, *(["range history after the first frame"] if frames > 1 and history != History() else []))
+
+
+def _notes(job: Job, inputs: Sequence[Path], files: dict[Path, Any]) -> Iterator[str]:
+    if any(map(is_picture, inputs)):
+        yield f"Pictures were read as {job.preprocessing or Preprocessing()}."
+    if job.traces and (others := set(job.traces.glob("trace_dump_*.y")) - set(files)):
+        yield f"{job.traces} holds {len(others)} traces that this run did not write, such as {min(others).name}."
