@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.targets import Eve, Target
+from qemu_tidl.targets import C7x, Eve, Target
+from qemu_tidl.targets.c7x.target import SOCS, soc_named
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the report.")]
 Model = Annotated[
@@ -18,16 +19,32 @@ Checkpoint = Annotated[Path | None, typer.Option(help="A state_dict of the float
 InputShape = Annotated[
     list[str] | None, typer.Option("--input-shape", help="One frame, as CxHxW. Repeat it for several inputs.")
 ]
-TargetName = Annotated[str, typer.Option("--target", help="The device: eve.")]
-Bits = Annotated[int, typer.Option("--weight-bits", "--bits", help="4 to 12.")]
+TargetName = Annotated[
+    str | None,
+    typer.Option("--target", help=f"The device: eve, {', '.join(SOCS)}. By default the checkpoint's, or eve."),
+]
+Bits = Annotated[
+    int | None, typer.Option("--weight-bits", "--bits", help="4 to 12 on eve, else 8 or 16. 8 by default.")
+]
 Host = Annotated[list[str] | None, typer.Option(help="A module to keep in float on the host.")]
 CutAfter = Annotated[list[str] | None, typer.Option(help="A module whose output is the device's.")]
+Data = Annotated[list[Path] | None, typer.Option(help="Sample frames: pictures, a folder of them, or a .npy file.")]
+Mean = Annotated[
+    list[float] | None, typer.Option(help="Subtracted from each pixel. Give it once, or once per channel.")
+]
+Scale = Annotated[list[float] | None, typer.Option(help="The factor behind --mean. Give it once, or once per channel.")]
 
 
-def target_of(name: str, bits: int) -> Target:
-    if name.lower() != Eve.name:
-        raise TidlError(f"--target is '{name}'; it must be eve.")
-    return Eve(weight_bits=bits)
+def target_of(name: str | None, bits: int | None) -> Target | None:
+    """None if the command line says nothing about it."""
+    if name is None and bits is None:
+        return None
+    bits = 8 if bits is None else bits
+    if name is None or name.strip().lower() == Eve.name:
+        return Eve(weight_bits=bits)
+    if not soc_named(name):
+        raise TidlError(f"--target is '{name}'; it must be eve, or one of the SoCs {', '.join(SOCS)}.")
+    return C7x(name, bits)
 
 
 def shape_of(text: str) -> tuple[int, ...]:

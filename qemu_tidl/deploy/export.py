@@ -1,6 +1,7 @@
 """Write a model's export folder, after proving that its files compute what the model does."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,14 @@ from torch import Tensor, nn
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike, write_files
-from qemu_tidl.frontends.onnx_writer import to_onnx
 from qemu_tidl.graph import ops
 from qemu_tidl.nn.recording import Recording, as_arguments, record
 from qemu_tidl.runtime.program import Program
 from qemu_tidl.runtime.trace import Trace
-from qemu_tidl.targets.base import Evidence, Finding, refuse_errors
+from qemu_tidl.targets.base import ONNX_FILE, Evidence, Finding, Kernel, Network, refuse_errors
 from qemu_tidl.targets.folder import MANIFEST, manifest, read_manifest, with_names
+from qemu_tidl.targets.onnx_writer import to_onnx
 
-ONNX_FILE = "model.onnx"
 TRACES = "traces"
 _ONNX_TOLERANCE = 1e-3
 
@@ -33,7 +33,8 @@ class Export:
     values_checked: int
     """How many values of the model's tensors the binaries reproduced. It is all of them, or the export fails."""
     onnx_error: float
-    """onnxruntime's distance from the float model, relative to the outputs' size."""
+    """onnxruntime's distance from the model, relative to the outputs' size: from the float model if the ONNX file
+    is that one, as for `eve`, and otherwise from `eval()`."""
     evidence: Evidence
     """The weakest rule that any output passes through."""
     warnings: tuple[Finding, ...]
@@ -51,18 +52,28 @@ def export(model: nn.Module, example: Any, folder: PathLike, *, preprocessing: d
     arguments = [argument[:1] for argument in as_arguments(example)]
     in_float = record(model, arguments, in_float=True)
     refuse_errors(in_float.target.violations(in_float.graph))
+    findings = _specialized(in_float)
     exact = record(model, arguments)
     target, network = exact.target, exact.network
-    findings = target.violations(network.graph) + target.hazards(network)
+    findings += target.violations(network.graph) + target.hazards(network)
     refuse_errors(findings)
 
-    onnx_model = _float_onnx(in_float)
-    files = target.write(network) | {ONNX_FILE: onnx_model.SerializeToString()}
+    files, operators = target.write(network), set()
     names = {layer.outputs[0]: (layer.name, layer.sources) for layer in network.graph.layers}
-    trace = _replay(Program(with_names(target.read(files.__getitem__), names)), exact)
-    onnx_error = _run_onnx(files[ONNX_FILE], in_float)
+    stored = with_names(target.read(files.__getitem__), names)
+    _check_integers(stored, network)
+    trace = _replay(Program(stored), exact)
+    if ONNX_FILE in files:
+        onnx_error = _onnx_error(files[ONNX_FILE], exact)
+    else:
+        onnx_model = _float_onnx(in_float)
+        files[ONNX_FILE], operators = onnx_model.SerializeToString(), {node.op_type for node in onnx_model.graph.node}
+        onnx_error = _onnx_error(files[ONNX_FILE], in_float)
+        # A GPU's float kernels round to ten bits by default.
+        if not onnx_error <= _ONNX_TOLERANCE * (1 if in_float.device.type == "cpu" else 30):
+            raise _fault(f"onnxruntime's result differs from the float model's by {onnx_error:.2%}")
 
-    files |= target.companions(network, {node.op_type for node in onnx_model.graph.node})
+    files |= target.companions(network, operators)
     files["input.bin"] = b"".join(trace[data_id].values.tobytes() for data_id in network.graph.inputs)
     files["output.bin"] = trace.output_bytes()
     files |= {f"{TRACES}/{name}": content for name, content in trace.files().items()}
@@ -77,6 +88,58 @@ def export(model: nn.Module, example: Any, folder: PathLike, *, preprocessing: d
         min(tensor.evidence for tensor in trace.outputs),
         tuple(findings),
     )
+
+
+def _specialized(recording: Recording) -> list[Finding]:
+    """Tell the layers of a model that was neither prepared nor calibrated how the device treats them."""
+
+    def misled() -> list[str]:
+        stages = [
+            (call.layer, stage)
+            for call in recording.calls
+            for stage in recording.inputs.get(call.layer.outputs[0], [call.stage])
+        ]
+        target = recording.target
+        return [
+            layer.name
+            for layer, stage in stages
+            if (stage.target or target) != target.for_layer(recording.graph, layer)
+        ]
+
+    if not (changed := misled()):
+        return []
+    recording.specialize()
+    if shared := misled():
+        raise TidlError(
+            f"Layer '{shared[0]}' is called in several places, which the device quantizes in different ways. "
+            "Use a module for each place, or pass the model through qt.prepare."
+        )
+    problem = (
+        f"{len(changed)} layers, from this one on, ran without knowing their neighbours, which the device's arithmetic "
+        "depends on. Now they know them, so eval() has changed slightly and equals the export"
+    )
+    warnings.warn(f"{changed[0]}: {problem}.", stacklevel=3)
+    return [Finding("warning", changed[0], "respecialized", problem, "Call qt.calibrate before training")]
+
+
+def _fault(problem: str) -> TidlError:
+    return TidlError(
+        f"{problem}, so nothing was written. This is a fault in qemu_tidl: please report it, with the model's settings."
+    )
+
+
+def _check_integers(stored: Network, network: Network) -> None:
+    """One frame does not exercise every weight, so compare the integers themselves."""
+
+    def values(kernel: Kernel, field: str) -> np.ndarray:
+        array = np.ravel(getattr(kernel, field) if getattr(kernel, field) is not None else 0)
+        return array if array.any() else np.zeros(1)
+
+    kernels = {layer.outputs: kernel for layer, kernel in stored}
+    for layer, kernel in network:
+        for field in ("weight", "bias", "slope", "gains", "multiplier", "shift"):
+            if not np.array_equal(values(kernel, field), values(kernels[layer.outputs], field)):
+                raise _fault(f"The exported files give layer '{layer.name}' another {field}")
 
 
 def _float_onnx(recording: Recording) -> onnx.ModelProto:
@@ -100,10 +163,7 @@ def _replay(program: Program, recording: Recording) -> Trace:
         # The files may hold a spare second channel, which nothing reads.
         actual = traced.values if traced.values.size == expected.size else traced.values[:1]
         if traced.format != tensor.format or not np.array_equal(actual.ravel(), expected.ravel()):
-            raise TidlError(
-                f"The exported files do not reproduce layer '{traced.name}', so nothing was written. "
-                "This is a fault in qemu_tidl: please report it, with that layer's settings."
-            )
+            raise _fault(f"The exported files do not reproduce layer '{traced.name}'")
     return trace
 
 
@@ -111,7 +171,7 @@ def _frame(values: Tensor) -> np.ndarray:
     return values[0].numpy(force=True)
 
 
-def _run_onnx(serialized: bytes, recording: Recording) -> float:
+def _onnx_error(serialized: bytes, recording: Recording) -> float:
     graph, options = recording.graph, onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 3
@@ -122,13 +182,7 @@ def _run_onnx(serialized: bytes, recording: Recording) -> float:
     for data_id, actual in zip(graph.outputs, session.run(None, feed), strict=True):
         if not isinstance(graph.producers[data_id].op, ops.ArgMax):  # where near-ties may fall either way
             expected = recording.tensors[data_id].real().numpy(force=True)
-            worst = max(worst, float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) + 0.1)))
-    # A GPU's float kernels round to ten bits by default.
-    if not worst <= _ONNX_TOLERANCE * (1 if recording.device.type == "cpu" else 30):
-        raise TidlError(
-            f"onnxruntime's result differs from the float model's by {worst:.2%}, so nothing was written. "
-            "This is a fault in qemu_tidl: please report it."
-        )
+            worst = float(np.maximum(worst, np.linalg.norm(actual - expected) / (np.linalg.norm(expected) + 0.1)))
     return worst
 
 

@@ -32,18 +32,18 @@ def straight_through(value: Tensor, source: Tensor | None, slope: float | Tensor
     return _StraightThrough.apply(source, [value], slope)
 
 
-def _add_half(values: Tensor, gain: float | Tensor) -> Tensor:
+def _add_half(values: Tensor, gain: float | Tensor, half: float) -> Tensor:
     if isinstance(gain, Tensor):
-        return torch.addcmul(_HALF.to(values), values, gain, out=values)
-    return torch.add(_HALF, values, alpha=gain, out=values)
+        return torch.addcmul(values.new_full((), half), values, gain, out=values)
+    return torch.add(_HALF if half == 0.5 else _HALF * 2 * half, values, alpha=gain, out=values)
 
 
 class _Requantize(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, values: Tensor, gain: float | Tensor, low: int, high: int, observe: Observer | None
+        ctx: Any, values: Tensor, gain: float | Tensor, low: int, high: int, observe: Observer | None, half: float
     ) -> Tensor:
-        _add_half(values, gain).floor_()
+        _add_half(values, gain, half).floor_()
         if observe:
             observe(values)
         ctx.mark_dirty(values.clamp_(low, high))
@@ -53,24 +53,28 @@ class _Requantize(torch.autograd.Function):
         return values
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None, None]:
         passed = torch.ops.aten.hardtanh_backward(gradient, ctx.saved_tensors[0], ctx.low, ctx.high)
         if isinstance(ctx.gain, Tensor) or ctx.gain != 1:
             passed.mul_(ctx.gain)
-        return passed, None, None, None, None
+        return passed, None, None, None, None, None
 
 
-def requantize_(values: Tensor, gain: float | Tensor, low: int, high: int, observe: Observer | None = None) -> Tensor:
+def requantize_(
+    values: Tensor, gain: float | Tensor, low: int, high: int, observe: Observer | None = None, half: float = 0.5
+) -> Tensor:
     """In place, `floor(values * gain + 1/2)` saturated to `low..high`. Ties go up, unlike `torch.round`.
 
     `observe` sees the rounded values before they saturate. Values on a limit pass no gradient.
     """
-    return _Requantize.apply(values, gain, low, high, observe)
+    return _Requantize.apply(values, gain, low, high, observe, half)
 
 
-def requantize_to_bytes(values: Tensor, gain: float | Tensor, low: int, high: int, signed: bool) -> Tensor:
+def requantize_to_bytes(
+    values: Tensor, gain: float | Tensor, low: int, high: int, signed: bool, half: float = 0.5
+) -> Tensor:
     """`requantize_` for inference: the result is int8 or uint8, and `values` is used up."""
-    _add_half(values, gain)
+    _add_half(values, gain, half)
     if low < 0:  # otherwise the cast's truncation is the floor
         values.floor_()
     values.clamp_(low, high)

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qemu_tidl.fixed.arrays import swap_channel_axes
+from qemu_tidl.fixed.gradients import straight_through
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.graph.window import Pair, Window
@@ -20,11 +22,6 @@ def size_of(x: Tensor) -> Pair:
 
 def per_channel(values: Tensor) -> Tensor:
     return values.reshape(-1, 1, 1)
-
-
-def swap_channel_axes(weight: Tensor, groups: int) -> Tensor:
-    """Between torch's deconvolution weight, which has input channels first, and ours."""
-    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
 def linear(op: ops.Op, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -81,7 +78,7 @@ def max_pool(x: Tensor, window: Window, lowest: float = -torch.inf) -> Tensor:
 
 
 def move(op: ops.Op, x: Tensor, lowest: float = -torch.inf) -> tuple[Tensor, ...]:
-    """The outputs of an op that only selects values."""
+    """The outputs of an op that has no accumulators."""
     match op:
         case ops.Pool():
             return (max_pool(x, op.window, lowest),)
@@ -93,6 +90,10 @@ def move(op: ops.Op, x: Tensor, lowest: float = -torch.inf) -> tuple[Tensor, ...
             return (x[:, :, top : top + height, left : left + width],)
         case ops.Resize(mode="nearest"):
             return (F.interpolate(x.float(), scale_factor=op.factor).to(x.dtype),)
+        case ops.Resize():
+            # Exact in float32, since a factor of 2 or 4 makes every weight a whole number of 64ths.
+            blend = F.interpolate(x.float(), scale_factor=op.factor, mode="bilinear")
+            return (straight_through(blend.detach().floor(), blend),)
         case ops.ArgMax():
             return (x.detach().max(1, keepdim=True).indices.float(),)  # the first of equals
     assert isinstance(op, ops.Flatten)

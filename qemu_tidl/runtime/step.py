@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qemu_tidl.fixed.arrays import rounded_away
 from qemu_tidl.fixed.byte_sums import ByteSum, Geometry, byte_sum
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.gradients import Observer, requantize_, requantize_to_bytes, straight_through
@@ -19,6 +20,16 @@ from qemu_tidl.graph.graph import Layer
 from qemu_tidl.runtime.detection import detect
 from qemu_tidl.runtime.operations import combine, linear, max_pool, move, per_channel, window_sums
 from qemu_tidl.targets.base import Kernel, Operand
+
+
+def quantize_input(real: Tensor, kernel: Kernel) -> Tensor:
+    """The device's input integers. It uses `real` up."""
+    format = kernel.output
+    # Multiplying apart from adding keeps the rounding the same with and without fused instructions.
+    levels = real.mul_(format.inverse_scale)
+    if kernel.ties_away:
+        levels = straight_through(rounded_away(levels.detach()), levels).clone()
+    return requantize_(levels.add_(format.zero_point) if format.zero_point else levels, 1.0, format.low, format.high)
 
 
 class Weights:
@@ -97,7 +108,8 @@ class Step:
             operands = [centred(x, format, self._sum_type) for x, format in zip(inputs, self.formats, strict=True)]
             sums = combine(self.layer.op, operands, kernel.gains)
             if self._bias is not None:
-                sums = sums.add_(per_channel(self._bias.to(sums, non_blocking=True)))
+                bias = self._bias.to(sums, non_blocking=True)
+                sums = sums.add_(bias if bias.dim() == 3 else per_channel(bias))
         if kernel.slope is None:
             return sums
         sums = sums.double() if self.exact else sums
@@ -112,10 +124,12 @@ class Step:
         if self._needs_float64:
             sums = sums.double()
         factor = self._gain(sums) if gain is None else gain
+        if self.exact and self.kernel.product_bits > 53:
+            sums, factor = self._shifted_as_integers(sums), 1.0
         if self.exact and output.bits == 8 and not sums.requires_grad and not observe:
-            values = requantize_to_bytes(sums, factor, *self.kernel.limits, output.signed)
+            values = requantize_to_bytes(sums, factor, *self.kernel.limits, output.signed, self.kernel.half)
         else:
-            values = requantize_(sums, factor, *self.kernel.limits, observe).float()
+            values = requantize_(sums, factor, *self.kernel.limits, observe, self.kernel.half).float()
         if pool and pool.kind == "average":
             total = window_sums(values.float(), pool.window)
             values = requantize_(total, 1 / prod(pool.window.kernel), output.low - 1, output.high + 1)
@@ -137,13 +151,28 @@ class Step:
         levels *= self._gain(levels)
         return int(((levels < lowest) | (levels >= beyond)).count_nonzero())
 
+    def _shifted_as_integers(self, sums: Tensor) -> Tensor:
+        """The output's levels before saturation, where `acc * multiplier` outgrows even float64."""
+        multiplier, shift = (
+            self._along_outputs(values, torch.int64, sums) for values in (self.kernel.multiplier, self.kernel.shift)
+        )
+        room = 2.0**62 / int(np.max(self.kernel.multiplier))
+        product = sums.detach().clamp(-room, room).long() * multiplier
+        levels = torch.where(shift > 0, (product >> (shift - 1).clamp(0, 63)) + 1 >> 1, product)
+        return straight_through(levels.double(), sums, self._gain(sums))
+
     @property
     def _needs_float64(self) -> bool:
         return self.exact and not self.kernel.fits_float32
 
     def _gain(self, like: Tensor) -> float | Tensor:
         gain = self.kernel.gain
-        return per_channel(torch.from_numpy(gain).to(like, non_blocking=True)) if isinstance(gain, np.ndarray) else gain
+        return self._along_outputs(gain, like.dtype, like) if isinstance(gain, np.ndarray) else gain
+
+    def _along_outputs(self, values: Any, dtype: torch.dtype, like: Tensor) -> Tensor:
+        """One value per output channel, which for a flat tensor is the last axis."""
+        tensor = torch.as_tensor(values).to(dtype).to(like.device, non_blocking=True)
+        return tensor if isinstance(self.layer.op, ops.Dense) else per_channel(tensor)
 
     @cached_property
     def _bias(self) -> Tensor | None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from qemu_tidl.errors import TidlError, blame
+from qemu_tidl.fixed.arrays import Array as Array
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.rounding import clamp, round_shift
 from qemu_tidl.graph import ops
@@ -18,11 +19,10 @@ from qemu_tidl.graph.graph import Graph, Layer
 if TYPE_CHECKING:
     from torch import Tensor
 
-Array = Any
-"""Whole numbers: a NumPy array when read from a file, a torch tensor when quantized from a model."""
-
 Record = Any
 """What a target stores for one layer: a frozen dataclass that only that target reads."""
+
+ONNX_FILE = "model.onnx"
 
 Span = tuple[float, float]
 """The lowest and the highest real value of a tensor."""
@@ -65,6 +65,7 @@ class Kernel:
     evidence: Evidence = Evidence.EXACT
     weight: Array = None
     bias: Array = None
+    """One value per channel, or three axes that broadcast over a frame. It carries the output's zero point."""
     gains: tuple[Any, ...] = ()
     """One factor per input; for a windowed average, a map of one per output position."""
     slope: Array = None
@@ -73,6 +74,10 @@ class Kernel:
     multiplier: Any = 1
     shift: Any = 0
     """The multiplier and the shift are integers, or NumPy arrays of one per channel."""
+    half: float = 0.5
+    """What is added before the shift, in output levels."""
+    ties_away: bool = False
+    """For an input: whether real values halfway between two levels go away from zero, not up."""
     accumulator_scale: Any = 1.0
     """Accumulator units per real unit."""
     softmax_step: float = 0.0
@@ -95,7 +100,12 @@ class Kernel:
     @cached_property
     def fits_float32(self) -> bool:
         """Whether `acc * multiplier` is below 2^24 wherever the output does not saturate."""
-        return self.slope is None and int(np.max(self.shift)) + self.output.bits <= 24
+        return self.slope is None and self.product_bits <= 24
+
+    @cached_property
+    def product_bits(self) -> int:
+        """The width of `acc * multiplier` wherever the output does not saturate."""
+        return int(np.max(self.shift)) + self.output.bits
 
 
 @dataclass(frozen=True)
@@ -135,6 +145,15 @@ class History:
 
 class Target(ABC):
     name: ClassVar[str]
+
+    @property
+    def offers_mixed_precision(self) -> bool:
+        """Whether `with_16_bits` raises single layers."""
+        return False
+
+    def with_16_bits(self, layers: Sequence[str]) -> "Target":
+        """The same target with these layers at 16 bits too."""
+        raise TidlError(f"{self.name} has one width for all layers.")
 
     # What the device can run.
 
@@ -204,7 +223,7 @@ class Target(ABC):
 
     @abstractmethod
     def write(self, network: "Network") -> dict[str, bytes]:
-        """The files, by name, that hold the network."""
+        """The files, by name, that hold the network. Unless one is ONNX_FILE, an export adds the float model's."""
 
     @abstractmethod
     def read(self, file: Callable[[str], bytes]) -> "Network":

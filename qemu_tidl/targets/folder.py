@@ -10,11 +10,12 @@ from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.files import PathLike, read_bytes
 from qemu_tidl.graph.graph import Graph
 from qemu_tidl.targets.base import Network, Target
+from qemu_tidl.targets.c7x import C7x
 from qemu_tidl.targets.eve.target import Eve, read_files
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
-TARGETS: dict[str, type[Target]] = {target.name: target for target in (Eve,)}
+TARGETS: dict[str, type[Target]] = {target.name: target for target in (Eve, C7x)}
 
 _MAX_MANIFEST_BYTES = 1 << 24
 

@@ -10,15 +10,12 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
-from torch import Tensor
 
+from qemu_tidl.fixed.arrays import Array, on_host, swap_channel_axes
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.graph.window import Pair, Window
-from qemu_tidl.runtime.operations import swap_channel_axes
 from qemu_tidl.targets.base import Parameters
-
-OPSET, IR_VERSION = 9, 4
 
 
 def to_onnx(graph: Graph, parameters: Sequence[Parameters], ranks: dict[int, int]) -> onnx.ModelProto:
@@ -27,21 +24,25 @@ def to_onnx(graph: Graph, parameters: Sequence[Parameters], ranks: dict[int, int
 
 
 class Writer:
+    """Each layer becomes a run of nodes, of which only the last writes a tensor that the file declares."""
+
+    opset, ir_version = 9, 4
+    purpose = "The float network. Its results are close to the device's, not equal to them."
+
     def __init__(self, graph: Graph, ranks: dict[int, int]) -> None:
         self.graph, self.ranks = graph, ranks
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[TensorProto] = []
 
-    def model(self, parameters: Sequence[Parameters]) -> onnx.ModelProto:
+    def model(self, parameters: Sequence[Any]) -> onnx.ModelProto:
         for layer, values in zip(self.graph.layers, parameters, strict=True):
-            if layer.inputs:
-                self._layer(layer, values)
+            self._layer(layer, values)
         model = helper.make_model(
             helper.make_graph(self.nodes, "model", [], [self._value(i) for i in self.graph.outputs]),
-            opset_imports=[helper.make_opsetid("", OPSET)],
-            ir_version=IR_VERSION,
+            opset_imports=[helper.make_opsetid("", self.opset)],
+            ir_version=self.ir_version,
             producer_name="qemu_tidl",
-            doc_string="The float network. Its results are close to the device's, not equal to them.",
+            doc_string=self.purpose,
         )
         model.graph.input.extend(map(self._value, self.graph.inputs))
         inner = set(self.graph.shapes) - {*self.graph.inputs, *self.graph.outputs}
@@ -57,9 +58,8 @@ class Writer:
         kind = TensorProto.INT64 if isinstance(self.graph.producers[data_id].op, ops.ArgMax) else TensorProto.FLOAT
         return helper.make_tensor_value_info(self.graph.tensor_name(data_id), kind, self._dimensions(data_id))
 
-    def _constant(self, layer: Layer, role: str, values: Tensor | np.ndarray) -> str:
-        array = values.numpy(force=True) if isinstance(values, Tensor) else values
-        self.initializers.append(numpy_helper.from_array(array, f"{layer.name}:{role}"))
+    def _constant(self, layer: Layer, role: str, values: Array) -> str:
+        self.initializers.append(numpy_helper.from_array(on_host(values), f"{layer.name}:{role}"))
         return self.initializers[-1].name
 
     def _node(self, layer: Layer, kind: str, inputs: Sequence[str], **attributes: Any) -> str:
@@ -67,7 +67,9 @@ class Writer:
         self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
 
-    def _layer(self, layer: Layer, parameters: Parameters) -> None:
+    def _layer(self, layer: Layer, parameters: Any) -> None:
+        if not layer.inputs:
+            return
         first = len(self.nodes)
         x = self._op(layer, [self.graph.tensor_name(data_id) for data_id in layer.inputs], parameters)
         if layer.activation is Activation.RELU:
@@ -79,8 +81,15 @@ class Writer:
             x = self._node(layer, "PRelu", [x, self._constant(layer, "slope", slope)])
         if layer.pool:
             self._pool(layer, layer.pool, x, layer.op.output_shapes(self.graph.input_shapes(layer))[0][1:])
+        self._name_run(layer, first)
+
+    def _name_run(self, layer: Layer, first: int) -> None:
         self.nodes[first].name = layer.name
         self.nodes[-1].output[:] = map(self.graph.tensor_name, layer.outputs)
+
+    def _reshape(self, layer: Layer, x: str, dimensions: Sequence[int]) -> str:
+        shape = self._constant(layer, f"shape{len(self.nodes)}", np.array(dimensions, np.int64))
+        return self._node(layer, "Reshape", [x, shape])
 
     def _op(self, layer: Layer, inputs: list[str], parameters: Parameters) -> str:
         op, size = layer.op, self.graph.shapes[layer.inputs[0]][1:]
@@ -91,10 +100,7 @@ class Writer:
                 return self._pool(layer, op, inputs[0], size)
             case ops.GlobalPool():
                 pooled = self._node(layer, f"Global{op.kind.title()}Pool", inputs)
-                shape = np.array(self._dimensions(layer.outputs[0]), np.int64)
-                return (
-                    self._node(layer, "Reshape", [pooled, self._constant(layer, "shape", shape)]) if op.flat else pooled
-                )
+                return self._reshape(layer, pooled, self._dimensions(layer.outputs[0])) if op.flat else pooled
             case ops.Eltwise():
                 return self._node(layer, {"sum": "Add", "max": "Max", "product": "Mul"}[op.kind], inputs)
             case ops.Concat():
@@ -115,25 +121,31 @@ class Writer:
         if isinstance(op, ops.Deconv):
             weight = swap_channel_axes(weight, op.groups)
         if bias is None and not isinstance(op, ops.Filter):
-            bias = weight.new_zeros(len(weight))
-        if isinstance(op, ops.Scale) and self.ranks[layer.outputs[0]] == 2:
+            bias = np.zeros(len(weight), np.float32)
+        if isinstance(op, ops.Scale) and self._scale_is_flat(layer):
             scaled = self._node(layer, "Mul", [x, self._constant(layer, "weight", weight)])
-            return self._node(layer, "Add", [scaled, self._constant(layer, "bias", bias)])  # type: ignore[arg-type]
+            return self._node(layer, "Add", [scaled, self._constant(layer, "bias", bias)])
         inputs = [
             x,
             self._constant(layer, "weight", weight),
             *([] if bias is None else [self._constant(layer, "bias", bias)]),
         ]
         if isinstance(op, ops.Filter):
-            window, kind = op.window, "Conv" if isinstance(op, ops.Conv) else "ConvTranspose"
-            geometry = {"kernel_shape": window.kernel, "strides": window.stride, "dilations": window.dilation}
-            return self._node(layer, kind, inputs, pads=window.padding * 2, group=op.groups, **geometry)
+            return self._filter(layer, op, inputs)
         if isinstance(op, ops.Dense):
             return self._node(layer, "Gemm", inputs, alpha=1.0, beta=1.0, transB=1)
         statistics = [
-            self._constant(layer, role, weight.new_full(weight.shape, n)) for role, n in (("mean", 0), ("var", 1))
+            self._constant(layer, role, np.full(len(weight), n, np.float32)) for role, n in (("mean", 0), ("var", 1))
         ]
         return self._node(layer, "BatchNormalization", inputs + statistics, epsilon=0.0)
+
+    def _scale_is_flat(self, layer: Layer) -> bool:
+        return self.ranks[layer.outputs[0]] == 2
+
+    def _filter(self, layer: Layer, op: ops.Filter, inputs: list[str]) -> str:
+        window, kind = op.window, "Conv" if isinstance(op, ops.Conv) else "ConvTranspose"
+        geometry = {"kernel_shape": window.kernel, "strides": window.stride, "dilations": window.dilation}
+        return self._node(layer, kind, inputs, pads=window.padding * 2, group=op.groups, **geometry)
 
     def _pool(self, layer: Layer, pool: ops.Pool, x: str, size: Pair) -> str:
         """Opset 9 has no `ceil_mode`; more padding at the far edge does the same."""

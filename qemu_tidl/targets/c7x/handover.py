@@ -1,0 +1,170 @@
+"""What to give the compiler for a layer, so that the integers it derives serve the model well."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from qemu_tidl.errors import TidlError
+from qemu_tidl.fixed.arrays import beside, times_rows
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.graph import Activation, Layer
+from qemu_tidl.targets.base import Network, Span
+from qemu_tidl.targets.c7x import multiplier_path, shift_path
+from qemu_tidl.targets.c7x.record import C7xRecord, Coded, Given, Job, Options, Peaks, Quantizer, Range, Role, f32
+
+_LEAST_REACH = 2.0**-16
+_LEAST_GAIN = 2.0**-21
+"""Below it, all of a channel's weights together move its output by a small fraction of a level."""
+_MOST_SHIFT = 23
+"""Keeps the product of an accumulator and its multiplier within 32 bits wherever the output does not saturate."""
+_NUDGE = 1 + 2.0**-18
+
+
+def arranged(job: Job, activation: Activation, span: Span) -> Job:
+    """From a job that holds the model's own parameters, to the one that the export describes."""
+    (low, high), as_qdq = _usable(job, activation, span), job.options.prequantized
+    bounds = (
+        _multiplier_bounds(job, low, high, as_qdq) if job.role.multiplies else _shift_bounds(job, low, high, as_qdq)
+    )
+    job = replace(job, given=replace(job.given, bounds=bounds))
+    if job.given.weight is None:
+        return job
+    if job.role.multiplies:
+        return _snapped(job) if as_qdq else job
+    return _with_whole_bias_factor(_off_the_edge(job))
+
+
+def _usable(job: Job, activation: Activation, span: Span) -> Span:
+    """The span with zero inside, and never so narrow that one unit of the accumulator crosses most of it."""
+    steps = [1 / float(scale) for scale in job.scales]
+    if isinstance(job.op, ops.Weighted):
+        unit = steps[0] * float(job.peaks.weight.max()) / (1 << job.bits - 1)
+    else:
+        unit = math.prod(steps) if job.op == ops.Eltwise("product") else max(steps, default=0) / 64
+    least = max(_LEAST_REACH, unit * 2.0 ** (job.role.bits - (4 if job.role.multiplies else 8)))
+    low, high = max(min(span[0], 0.0), activation.bounds[0]), min(max(span[1], 0.0), activation.bounds[1])
+    if not isinstance(job.op, ops.Weighted | ops.Input) and not any(x.format.signed for x in job.inputs):
+        low = 0.0
+    return (low, high) if high - low >= least else (low, low + least)
+
+
+def _multiplier_bounds(job: Job, low: float, high: float, as_qdq: bool) -> Range | Quantizer:
+    reach, is_input = max(-low, high), isinstance(job.op, ops.Input)
+    is_lopsided = job.role.asymmetric and not job.role.centred
+    if not as_qdq:
+        if low == 0 or is_lopsided:
+            return Range(f32(low), f32(max(high, reach / 256)), clips=not is_input)
+        half = 1 << job.role.bits - 1
+        return Range(f32(-reach * (half / (half - 1) if job.role.centred else 1)), f32(reach), clips=not is_input)
+    if low < 0 and not is_lopsided:
+        # The compiler spreads a symmetric tensor's 127 levels over the 128 steps below zero.
+        return Quantizer(f32(reach / (127 if job.role.centred else 128)), 0, signed=True)
+    step = (high - low) / 255
+    below = min(round(-low / step), 254)
+    return Quantizer(f32(step), below - 128, signed=True) if below else Quantizer(f32(step), 0, signed=False)
+
+
+def _shift_bounds(job: Job, low: float, high: float, as_qdq: bool) -> Range | Quantizer:
+    """A Clip from zero or a symmetric one pins the output's scale. What takes no Clip only gets a range."""
+    reach, signed = max(-low, high), low < 0
+    if isinstance(job.op, ops.Pool | ops.GlobalPool):
+        return _pool_bounds(job, reach, as_qdq)
+    if isinstance(job.op, ops.Input) or job.given.slope is not None:
+        return Range(f32(-reach), f32(reach), clips=False)
+    if job.options.scale_type == 1:
+        reach = 2.0 ** math.ceil(math.log2(reach))
+    elif job.op == ops.Eltwise("product") and not job.options.keep_scales:
+        # Nothing makes up for the shift's coarseness here: the scale is right only just below a power of two.
+        full = (1 << job.bits - signed) / float(math.prod(job.scales))
+        reach = full * 2.0 ** max(0, math.ceil(math.log2(reach / full))) * _NUDGE
+    return Range(f32(-reach if signed else 0), f32(reach))
+
+
+def _pool_bounds(job: Job, reach: float, as_qdq: bool) -> Range | Quantizer:
+    """The compiler widens a global pool's range by a quarter unless it takes it for a Clip. Ours suits both."""
+    source = job.inputs[0].format
+    full = (1 << source.bits - source.signed) / source.inverse_scale
+    reach = min(reach, full)
+    if isinstance(job.op, ops.GlobalPool):
+        fraction, exponent = math.frexp(reach / full / _NUDGE)
+        if fraction > 0.79:
+            reach = full * 2.0**exponent * (1.02 if exponent < 0 else 0.79)
+    if as_qdq:
+        return Quantizer(f32(reach / (128 if source.signed else 255)), 0, source.signed)
+    return Range(f32(-reach * source.signed), f32(reach), clips=False)
+
+
+def _snapped(job: Job) -> Job:
+    """Weights on a grid whose gain is exactly a multiplier over a power of two, with ±127 in every channel.
+
+    The compiler then finds the same grid, and its multiplier has no error.
+    """
+    given, output, (input_scale,) = job.given, multiplier_path.output_format(job), job.scales
+    per_gain = float(input_scale) / output.inverse_scale
+    wanted = job.peaks.weight.astype(np.float64) / (127 * per_gain)
+    least = max(_LEAST_GAIN, float(job.peaks.bias) * output.inverse_scale / 2**29)
+    least = 2.0 ** math.ceil(math.log2(least))
+    # Where the shift runs out the grid is coarse; rounding it down keeps the largest weight on 127.
+    coarse = np.floor(wanted * 2.0**_MOST_SHIFT) * 2.0**-_MOST_SHIFT
+    multiplier, shift = multiplier_path.fit(
+        np.maximum(np.where(wanted < 2.0 ** (7 - _MOST_SHIFT), coarse, wanted), least)
+    )
+    step = (np.ldexp(multiplier, -shift) * per_gain).astype(f32)
+    codes = times_rows(given.weight, 1 / step).round().clip(-127, 127)
+    if (is_faint := job.peaks.weight / step < 126.501).any():
+        first = codes[(slice(None), *[0] * (codes.ndim - 1))]
+        first += (127 - first) * beside(is_faint, first)
+    bias = given.bias
+    if bias is not None:
+        bias_step = step / input_scale
+        bias = Coded(times_rows(bias, 1 / bias_step).round(), bias_step)
+    peaks = job.peaks._replace(weight=f32(127) * step)
+    return replace(job, given=Given(given.bounds, Coded(codes, step), bias), peaks=peaks, trust_codes=True)
+
+
+def _off_the_edge(job: Job) -> Job:
+    """A weight of exactly 2^n, as in a layer that only copies, would saturate. A hair more takes the next grid."""
+    if job.options.scale_type != 1 or job.given.slope is not None or math.frexp(job.peaks.weight.max())[0] != 0.5:
+        return job
+    peaks = job.peaks._replace(weight=job.peaks.weight * f32(_NUDGE))
+    return replace(job, given=replace(job.given, weight=job.given.weight * _NUDGE), peaks=peaks)
+
+
+def _with_whole_bias_factor(job: Job) -> Job:
+    """The device drops the fraction of the factor on its bias, up to half of the bias. Leave it none to drop."""
+    if job.options.scale_type == 1 or job.given.bias is None or job.peaks.bias < shift_path.NEGLIGIBLE:
+        return job
+    weight_scale, bias_scale = shift_path.parameter_scales(job)
+    factor = float(weight_scale * job.scales[0] / bias_scale)
+    if not 1 < factor < shift_path.bias_unit(job.bits, job.inputs[0].format.signed) - 1:
+        return job
+    change = float(f32(round(factor) * _NUDGE / factor))
+    peaks = job.peaks._replace(bias=job.peaks.bias * f32(change))
+    return replace(job, given=replace(job.given, bias=job.given.bias * change), peaks=peaks)
+
+
+def against_headroom(network: Network, options: Options) -> Network:
+    """The compiler coarsens a PReLU's scale to make room for its readers' biases, and no Clip can pin it.
+
+    Its range only sets a shift and cuts nothing off, so stating a narrower one undoes that.
+    """
+    graph = network.graph
+    givens = {layer.outputs: record.given for layer, record in zip(graph.layers, network.records, strict=True)}
+
+    def narrowed(layer: Layer, record: C7xRecord) -> C7xRecord:
+        readers = [Peaks.of(givens[reader.outputs]) for reader in graph.consumers[layer.outputs[0]]]
+        room, (low, high, _) = shift_path.next_bias(readers, options.scale_type), record.given.range
+        inputs, role = network.operands(layer, network.formats), Role(record.kernel.output.bits)
+        for halvings in range(record.kernel.shift + 1):
+            given = replace(record.given, bounds=Range(low / 2**halvings, high / 2**halvings, clips=False))
+            job = Job(layer.op, inputs, given, Peaks.of(given), role, options, next_bias=room)
+            if shift_path.derive(job).kernel.output == record.kernel.output:
+                return replace(record, given=given)
+        raise TidlError(
+            f"Layer '{layer.name}': the compiler would coarsen its output, because the next layer's bias is {room:.3g} "
+            "times that layer's largest weight. Use a ReLU here, or C7x(scale_type=1)."
+        )
+
+    pairs = zip(graph.layers, network.records, strict=True)
+    return replace(network, records=tuple(r if r.given.slope is None else narrowed(layer, r) for layer, r in pairs))

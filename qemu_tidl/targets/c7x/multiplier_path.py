@@ -1,0 +1,200 @@
+"""The path of the later devices: zero points, and a multiplier and a shift per channel. TI: high precision."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from qemu_tidl.fixed.arrays import Array, beside, double, on_host, rounded_away, rows, times_rows
+from qemu_tidl.fixed.format import Format
+from qemu_tidl.graph import ops
+from qemu_tidl.targets.base import Evidence, Kernel
+from qemu_tidl.targets.c7x.record import C7xRecord, Coded, Job, f32, values_of
+
+_MOST_SHIFT = 40
+_GAINS_AT_8_BITS = (f32(2.14e-8), f32(255))
+
+
+def fit(ratio: Any, most_shift: int = _MOST_SHIFT, upward: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The nearest `multiplier / 2^shift` with a multiplier of 1 to 255, in lowest terms; `upward`, the next one.
+
+    The compiler searches all multipliers and keeps the smallest of equals, which is rounding halves to even.
+    """
+    ratio = np.asarray(ratio, np.float64)
+    shift = np.minimum(np.maximum(8 - np.frexp(ratio)[1], 0), most_shift)
+    exact = np.ldexp(ratio, shift)
+    nearest = np.ceil(exact) if upward else np.where(shift > 0, np.rint(exact), np.ceil(exact - 0.5))
+    multiplier = np.minimum(np.maximum(nearest, 1), 255 + (shift > 0)).astype(np.int64)
+    spare = np.minimum(np.frexp(multiplier & -multiplier)[1] - 1, shift)
+    return multiplier >> spare, (shift - spare).astype(np.int64)
+
+
+def derive(job: Job) -> C7xRecord:
+    output = output_format(job)
+    match job.op:
+        case ops.Input():
+            return C7xRecord(job.given, Kernel(output, Evidence.CONSISTENT, ties_away=True))
+        case ops.Weighted():
+            return _weighted(job, output)
+        case ops.Concat() as op:
+            return _concat(job, op, output)
+        case ops.Eltwise(kind="sum"):
+            return _sum(job, output)
+    return _product(job, output)
+
+
+def output_format(job: Job) -> Format:
+    (low, high, _), bits = job.given.range, job.role.bits
+    inherits = isinstance(job.op, ops.Eltwise) and not any(operand.format.signed for operand in job.inputs)
+    unsigned = job.unsigned or inherits or (bits == 8 and job.role.asymmetric and low >= 0)
+    kind = Format(1, isinstance(job.op, ops.Dense) or not unsigned, bits)
+    reach = max(abs(low), abs(high))
+    if not job.role.asymmetric:
+        return Format(float(f32(kind.high) / reach), kind.signed, bits)
+    scale = f32(kind.high - kind.low) / (high - low if low <= 0 <= high else reach)
+    zero_point = min(max(int(rounded_away(f32(kind.high) - scale * high)), kind.low), kind.high)
+    return Format(float(scale), kind.signed, bits, zero_point)
+
+
+def _evidence(job: Job) -> Evidence:
+    is_mixed = any(operand.format.bits != job.role.bits for operand in job.inputs)
+    return Evidence.GUESS if is_mixed else Evidence.EXACT
+
+
+def _weighted(job: Job, output: Format) -> C7xRecord:
+    (input_scale,), output_scale, bits = job.scales, f32(output.inverse_scale), job.bits
+    is_matmul, room = isinstance(job.op, ops.Dense), 30 if bits == 8 else 53
+
+    def fitted(scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return fit(output_scale / (scale * input_scale), _MOST_SHIFT if bits == 8 else 64, upward=is_matmul)
+
+    scale = _first_scale(job, output_scale, room)
+    multiplier, shift = fitted(scale)
+    first_scale, refits = scale, np.True_
+    if not job.options.prequantized:
+        ratio, gain = output_scale / (scale * input_scale), np.ldexp(multiplier, -shift).astype(f32)
+        is_off, moved = abs(ratio - gain) / ratio > 0.001, output_scale / (gain * input_scale)
+        scale = np.where(is_off & ((abs(moved - scale) / scale < 0.02) | (is_matmul and bits == 16)), moved, scale)
+        refits = np.cumsum(is_off) == 0 if is_matmul else refits
+    scale, weight, bias, offset = _within_room(job, output, scale, room)
+    if scale is not first_scale:
+        multiplier, shift = np.where(refits, fitted(scale), (multiplier, shift))
+    kernel = Kernel(
+        output,
+        _evidence(job),
+        weight=weight,
+        bias=bias if offset is None else bias + offset,
+        multiplier=multiplier,
+        shift=shift,
+        accumulator_scale=scale.astype(np.float64) * input_scale,
+    )
+    return C7xRecord(job.given, kernel, {"weight_scale": scale, "bias": bias})
+
+
+def _first_scale(job: Job, output_scale: np.float32, room: int) -> np.ndarray:
+    """Each channel's weights fill their bits, unless the output's range would then overflow the accumulator."""
+    (input_scale,), peaks = job.scales, job.peaks.weight
+    with np.errstate(divide="ignore", over="ignore"):
+        scale = np.where(peaks > 0, f32((1 << job.bits - 1) - 1) / peaks, f32(127000))
+    scale = np.minimum(scale, f32(1e30))  # of a denormal weight; infinity could not be halved
+    ends = [end for end in job.given.range[:2] if end]
+    if float(scale.max()) * float(input_scale) * float(max(map(abs, ends))) > 2.0 ** (room - 2):
+        needed = np.max([np.ceil(np.log2(double(abs(scale * input_scale * end)))) + (end < 0) for end in ends], 0)
+        scale = np.ldexp(scale, -np.maximum(needed - room, 0).astype(np.int32))
+    if job.bits > 8:
+        return scale
+    ratio = output_scale / (scale * input_scale)
+    held = ratio.clip(*_GAINS_AT_8_BITS)
+    return np.where(held == ratio, scale, output_scale / (held * input_scale))
+
+
+def _within_room(job: Job, output: Format, scale: np.ndarray, room: int) -> tuple[np.ndarray, Array, Array, Array]:
+    """Halve each channel's scale until its bias fits. Returns the scale, the weights, the bias, and the part of
+    the sums that the input's zero point makes, which the bias cancels."""
+    given, source, top = job.given, job.inputs[0].format, 1 << job.bits - 1
+    for halvings in range(1, job.bits + 2):
+        if job.trust_codes and isinstance(given.weight, Coded):
+            weight = given.weight.codes
+        else:
+            weight = rounded_away(times_rows(values_of(given.weight), scale)).clip(-top, top - 1)
+        units = scale.astype(np.float64) * source.inverse_scale
+        bias = double(rows(weight)[:, 0]) * 0 if given.bias is None else double(values_of(given.bias))
+        bias = bias * source.inverse_scale * beside(scale, bias)
+        offset = None
+        if source.zero_point:
+            is_small = rows(weight).shape[1] * top <= 1 << 24
+            offset = double(rows(weight if is_small else double(weight)).sum(1)) * source.zero_point
+        if output.zero_point or offset is not None:
+            zero = beside(output.zero_point * (units / output.inverse_scale), bias)
+            bias = bias + (zero if offset is None else zero - offset)
+        # Nearly always the host's statistics show that it fits, and no value has to be read back.
+        levels = float(job.peaks.bias) + abs(output.zero_point) / output.inverse_scale
+        bound = levels * units.max() + abs(source.zero_point) * top * rows(weight).shape[1]
+        if (job.trust_codes and isinstance(given.weight, Coded)) or bound < 2.0**room - 2:
+            break
+        overflows = np.abs(on_host(bias)) >= 2.0**room - 1
+        if not overflows.any() or halvings > job.bits:
+            break
+        scale = np.where(overflows, scale / f32(2) if halvings < job.bits else f32(1), scale)
+    return scale, weight, rounded_away(bias), offset
+
+
+def _sum(job: Job, output: Format) -> C7xRecord:
+    ratios = [f32(output.inverse_scale) / scale for scale in job.scales]
+    unit = max(ratios) / f32(1 << job.bits - 2)
+    shift = max(0, min(_MOST_SHIFT, 8 - math.frexp(unit)[1]))
+    shift -= shift > 0 and unit * f32(2.0**shift) > 255
+    multiplier = min(max(int(rounded_away(unit * f32(2.0**shift))), 1), 255)
+    gain, zeros = f32(multiplier / 2.0**shift), [operand.format.zero_point for operand in job.inputs]
+    gains = tuple(int(rounded_away(min(ratio / gain, f32((1 << job.bits - 1) - 1)))) for ratio in ratios)
+    level = f32(output.zero_point) - f32(zeros[0]) * ratios[0] - f32(zeros[1]) * ratios[1]
+    bias = int(rounded_away(level * (f32(1) / gain)))
+    kernel = Kernel(
+        output,
+        _evidence(job),
+        bias=np.array([bias + gains[0] * zeros[0] + gains[1] * zeros[1]], np.float64),
+        gains=gains,
+        multiplier=multiplier,
+        shift=shift,
+        accumulator_scale=output.inverse_scale / float(gain),
+    )
+    return C7xRecord(job.given, kernel, {"bias": bias})
+
+
+def _product(job: Job, output: Format) -> C7xRecord:
+    (first, second), scale = job.scales, f32(output.inverse_scale)
+    multiplier, shift = map(int, fit(scale * (f32(1) / first) * (f32(1) / second)))
+    bias = int(rounded_away(f32(output.zero_point) / scale * first * second))
+    kernel = Kernel(
+        output,
+        _evidence(job),
+        bias=np.array([bias], np.float64),
+        gains=(1, 1),
+        multiplier=multiplier,
+        shift=shift,
+        accumulator_scale=float(first * second),
+    )
+    return C7xRecord(job.given, kernel, {"bias": bias})
+
+
+def _concat(job: Job, op: ops.Concat, output: Format) -> C7xRecord:
+    """Each input has a multiplier and a shift of its own. Over the largest shift, they become plain gains."""
+    formats = [operand.format for operand in job.inputs]
+    output = formats[0] if len(set(formats)) == 1 else output
+    scale, scales = f32(output.inverse_scale), np.array(job.scales)
+    multipliers, shifts = fit(scale / scales)
+    zeros = np.array([format.zero_point for format in formats], f32)
+    biases = np.trunc(f32(output.zero_point) * (scales / scale) - zeros)
+    shift = int(shifts.max())
+    gains = multipliers << shift - shifts
+    along_axis = [-1 if axis == op.axis else 1 for axis in range(3)]
+    bias = np.repeat((double(biases) + zeros) * gains, [operand.shape[op.axis] for operand in job.inputs])
+    kernel = Kernel(
+        output,
+        _evidence(job),
+        bias=bias.reshape(along_axis) if bias.any() else None,
+        gains=tuple(gains.tolist()),
+        shift=shift,
+        accumulator_scale=output.inverse_scale * 2.0**shift,
+    )
+    return C7xRecord(job.given, kernel, {"bias": biases, "multiplier": multipliers, "shift": shifts})

@@ -1,0 +1,169 @@
+"""An export's ONNX file back to layers and to what the compiler is given for each."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from qemu_tidl.fixed.arrays import swap_channel_axes
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.graph import Activation, Graph, Layer
+from qemu_tidl.graph.window import Window
+from qemu_tidl.targets.c7x.compiler import has_range
+from qemu_tidl.targets.c7x.dumps import INTEGER_SIDE
+from qemu_tidl.targets.c7x.record import Coded, Given, Quantizer, Range, f32
+
+_WRAPPERS = {"Reshape", "QuantizeLinear", "DequantizeLinear", "Clip"}
+
+
+def decode(content: bytes, ranges: Mapping[str, Range]) -> tuple[Graph, list[Given]]:
+    """`ranges` serves, by tensor name, the layers that state none in the file."""
+    return _Reader(onnx.load_from_string(content).graph, ranges).read()
+
+
+class _Reader:
+    def __init__(self, graph: onnx.GraphProto, ranges: Mapping[str, Range]) -> None:
+        self.graph, self.ranges = graph, ranges
+        self.constants: dict[str, Any] = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        self.dimensions = {
+            value.name: [axis.dim_value for axis in value.type.tensor_type.shape.dim]
+            for value in [*graph.input, *graph.value_info, *graph.output]
+        }
+        self.ids = {value.name: data_id for data_id, value in enumerate(graph.input)}
+        self.count = len(self.ids)
+
+    def read(self) -> tuple[Graph, list[Given]]:
+        nodes, pairs = list(self.graph.node), []
+        for value in self.graph.input:
+            run = []
+            if nodes and nodes[0].op_type == "QuantizeLinear" and nodes[0].input[0] == value.name:
+                run, nodes = nodes[:2], nodes[2:]
+                self.ids[run[1].output[0]] = self.ids[value.name]
+            op = ops.Input(self._shape(value.name), flat=self._is_flat(value.name))
+            pairs.append(
+                (
+                    Layer(value.name, op, (), (self.ids[value.name],)),
+                    Given(self._bounds(run, value.name + INTEGER_SIDE)),
+                )
+            )
+        pairs += map(self._layer, self._runs(nodes))
+        layers, givens = zip(*pairs, strict=True)
+        return Graph(layers, tuple(self.ids[value.name] for value in self.graph.output)), list(givens)
+
+    def _runs(self, nodes: list[onnx.NodeProto]) -> Iterator[list[onnx.NodeProto]]:
+        """The nodes of each layer, which end on a tensor that the file declares."""
+        run = []
+        for node in nodes:
+            if node.op_type == "DequantizeLinear" and node.input[0] in self.constants:
+                codes, step = (self.constants[name] for name in node.input[:2])
+                self.constants[node.output[0]] = Coded(codes.astype(f32), step)
+                continue
+            run.append(node)
+            if node.output[0] in self.dimensions:
+                yield run
+                run = []
+
+    def _layer(self, run: list[onnx.NodeProto]) -> tuple[Layer, Given]:
+        sources, results = [name for name in run[0].input if name in self.ids], list(run[-1].output)
+        inputs, outputs = tuple(self.ids[name] for name in sources), tuple(range(self.count, self.count + len(results)))
+        self.ids.update(zip(results, outputs, strict=True))
+        self.count += len(outputs)
+        main, *rest = (node for node in run if node.op_type not in _WRAPPERS)
+        op, given = self._op(main, results[0]), self._parameters(main, results[0])
+        if isinstance(op, ops.Conv) and self._is_flat(results[0]):
+            op, shape = ops.Dense(op.in_channels, op.out_channels), (op.out_channels, op.in_channels)
+            weight = given.weight
+            given = replace(
+                given,
+                weight=Coded(weight.codes.reshape(shape), weight.step)
+                if isinstance(weight, Coded)
+                else weight.reshape(shape),
+            )
+        activation = Activation.NONE
+        if (last := [main, *rest][-1]).op_type == "PRelu":
+            given, activation = replace(given, slope=self.constants[last.input[1]].ravel()), Activation.PRELU
+        if has_range(op):
+            given = replace(given, bounds=self._bounds(run, results[0]))
+            if isinstance(op, ops.Weighted | ops.Eltwise) and given.range.clips and given.range.low == 0:
+                activation = Activation.RELU
+        name = results[0] if len(results) == 1 else results[0].removesuffix("[0]")
+        return Layer(name, op, inputs, outputs, activation), given
+
+    def _bounds(self, run: list[onnx.NodeProto], name: str) -> Range | Quantizer:
+        for node in run:
+            if node.op_type in ("Clip", "QuantizeLinear"):
+                first, second = (self.constants[operand][()] for operand in node.input[1:])
+                return (
+                    Range(first, second)
+                    if node.op_type == "Clip"
+                    else Quantizer(first, int(second), second.dtype == np.int8)
+                )
+        return self.ranges[name]
+
+    def _parameters(self, node: onnx.NodeProto, result: str) -> Given:
+        if node.op_type == "PRelu":
+            return Given(weight=np.ones(self._shape(result)[0], f32))
+        if node.op_type not in ("Conv", "ConvTranspose", "BatchNormalization"):
+            return Given()
+        weight, bias, *statistics = [self.constants[name] for name in node.input[1:]] + [None] * (3 - len(node.input))
+        if node.op_type == "ConvTranspose":
+            weight = swap_channel_axes(weight, _attributes(node)["group"])
+        if statistics:
+            weight = weight / np.sqrt(statistics[1] + f32(_attributes(node)["epsilon"]))
+            bias = bias - statistics[0] * weight
+        return Given(None, weight, bias)
+
+    def _op(self, node: onnx.NodeProto, result: str) -> ops.Op:
+        attributes, shape = _attributes(node), self._shape(result)
+        operands = [self.constants.get(name) for name in node.input[1:]]
+        match node.op_type:
+            case "Conv":
+                channels = getattr(operands[0], "codes", operands[0]).shape  # type: ignore[union-attr]
+                return ops.Conv(
+                    channels[1] * attributes["group"], channels[0], _window(attributes), attributes["group"]
+                )
+            case "ConvTranspose":
+                return ops.Deconv(
+                    len(self.constants[node.input[1]]), shape[0], _window(attributes), attributes["group"]
+                )
+            case "BatchNormalization" | "PRelu":
+                return ops.Scale(shape[0])
+            case "MaxPool" | "AveragePool":
+                return ops.Pool("max" if node.op_type == "MaxPool" else "average", _window(attributes))
+            case "GlobalMaxPool" | "GlobalAveragePool":
+                return ops.GlobalPool("max" if node.op_type == "GlobalMaxPool" else "average", self._is_flat(result))
+            case "Concat":
+                return ops.Concat(2 if self._is_flat(result) else attributes["axis"] - 1)
+            case "Split":
+                return ops.Slice(tuple(self.constants[node.input[1]].tolist()))
+            case "Slice":
+                return ops.Crop(tuple(self.constants[node.input[1]].tolist()), shape[1:])
+            case "Resize":
+                mode = "nearest" if attributes["mode"] == b"nearest" else "bilinear"
+                return ops.Resize(mode, int(self.constants[node.input[2]][2]))  # type: ignore[arg-type]
+        plain = {
+            "Add": ops.Eltwise("sum"),
+            "Mul": ops.Eltwise("product"),
+            "Flatten": ops.Flatten(),
+            "ArgMax": ops.ArgMax(),
+        }
+        return plain[node.op_type]
+
+    def _is_flat(self, name: str) -> bool:
+        return len(self.dimensions[name]) == 2
+
+    def _shape(self, name: str) -> ops.Shape:
+        channels, height, width = [1, 1, *self.dimensions[name][1:]][-3:]
+        return channels, height, width
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def _window(attributes: dict[str, Any]) -> Window:
+    pairs = (tuple(attributes.get(name, (1, 1))[:2]) for name in ("kernel_shape", "strides", "pads", "dilations"))
+    return Window(*pairs, rounding="ceil" if attributes.get("ceil_mode") else "floor")  # type: ignore[misc]

@@ -1,0 +1,165 @@
+"""What TI's compiler is given for one layer, and what it makes of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qemu_tidl.fixed.arrays import Array, on_host, times_rows
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.window import Window
+from qemu_tidl.targets.base import Kernel, Operand
+
+f32 = np.float32
+"""The compiler's scales and ranges are float32, and so is each product and quotient of them."""
+
+
+def as_convolution(op: ops.Op) -> ops.Op:
+    """A Gemm never takes the multiplier path and a MatMul cannot be unsigned, so a Dense is a 1x1 convolution."""
+    return ops.Conv(op.in_features, op.out_features, Window((1, 1))) if isinstance(op, ops.Dense) else op
+
+
+class Options(NamedTuple):
+    """The compile options that change the arithmetic."""
+
+    scale_type: int
+    keep_scales: bool = False
+    """Calibration flag 64: no scale gives way to a bias."""
+    prequantized: bool = False
+
+
+class Role(NamedTuple):
+    """What a layer's place in the graph decides."""
+
+    bits: int = 8
+    """Of its output."""
+    multiplies: bool = False
+    """On the multiplier path (TI: high precision), not the shift path (TI: high throughput)."""
+    asymmetric: bool = False
+    centred: bool = False
+    """Asymmetric to the compiler, but a reader further on needs its zero point to be 0."""
+
+
+class Range(NamedTuple):
+    low: np.float32
+    high: np.float32
+    clips: bool = True
+    """Whether a Clip states it. Otherwise it is calibration's, or the prototxt's."""
+
+
+class Quantizer(NamedTuple):
+    """An activation's QuantizeLinear."""
+
+    step: np.float32
+    zero_point: int
+    signed: bool
+
+    @property
+    def range(self) -> Range:
+        """The Clip that the compiler turns it into."""
+        lowest = (-128 if self.signed else 0) - self.zero_point
+        return Range(f32(lowest) * self.step, f32(lowest + 255) * self.step)
+
+
+class Coded(NamedTuple):
+    """A parameter's DequantizeLinear, with one step per output channel."""
+
+    codes: Array
+    step: np.ndarray
+
+
+def values_of(parameter: Array | Coded) -> Array:
+    return times_rows(parameter.codes, parameter.step) if isinstance(parameter, Coded) else parameter
+
+
+@dataclass(frozen=True)
+class Given:
+    """All that the exported files say about one layer."""
+
+    bounds: Range | Quantizer | None = None
+    weight: Array | Coded = None
+    bias: Array | Coded = None
+    slope: Array = None
+
+    @property
+    def range(self) -> Range:
+        assert self.bounds is not None
+        return self.bounds.range if isinstance(self.bounds, Quantizer) else self.bounds
+
+
+class Peaks(NamedTuple):
+    """Largest magnitudes, on the host: the weights' for each output channel, and the bias's and the slope's."""
+
+    weight: np.ndarray = np.zeros(0, f32)
+    bias: np.float32 = f32(0)
+    slope: np.float32 = f32(0)
+
+    @staticmethod
+    def of(given: Given) -> "Peaks":
+        """For parameters that are on the host."""
+        if given.weight is None:
+            return Peaks()
+        weight = np.abs(values_of(given.weight))
+        others = (f32(0 if values is None else np.abs(values_of(values)).max()) for values in (given.bias, given.slope))
+        return Peaks(weight.reshape(len(weight), -1).max(1), *others)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One layer as the compiler sees it. A `Dense` op is a MatMul."""
+
+    op: ops.Op
+    inputs: Sequence[Operand]
+    given: Given
+    peaks: Peaks
+    role: Role
+    options: Options
+    rectifies: bool = False
+    """Whether it ends in a plain ReLU."""
+    next_bias: float | None = None
+    """How large its readers' biases are beside their weights. None leaves no room for them."""
+    trust_codes: bool = False
+    """Take coded weights as the result of rounding their own values. An export proves that they are."""
+
+    @property
+    def bits(self) -> int:
+        """What it computes in."""
+        return max([self.role.bits, *(operand.format.bits for operand in self.inputs)])
+
+    @property
+    def scales(self) -> list[np.float32]:
+        return [f32(operand.format.inverse_scale) for operand in self.inputs]
+
+    @property
+    def unsigned(self) -> bool:
+        """Whether its activation or its inputs rule negative outputs out, on either path."""
+        bounds = self.given.range
+        if bounds.clips or self.rectifies:
+            return self.rectifies or bool(bounds.low >= 0)
+        inherits = not isinstance(self.op, ops.Weighted | ops.Input)
+        return inherits and not any(operand.format.signed for operand in self.inputs)
+
+
+@dataclass(frozen=True)
+class C7xRecord:
+    given: Given
+    kernel: Kernel
+    stored: dict[str, Any] = field(default_factory=dict)
+    """What the compiled network holds besides, where the kernel has it in another form or not at all."""
+    multiplies: bool = False
+
+    def on_host(self) -> "C7xRecord":
+        """With copies in NumPy for all of a model's tensors."""
+
+        def copied(fields: dict[str, Any]) -> dict[str, Any]:
+            return {name: copy(value) for name, value in fields.items()}
+
+        def copy(value: Any) -> Any:
+            if isinstance(value, Coded):
+                return Coded(copy(value.codes), value.step)
+            return on_host(value).copy() if hasattr(value, "detach") else value
+
+        arrays = {name: getattr(self.kernel, name) for name in ("weight", "bias", "slope")}
+        kernel = replace(self.kernel, **copied(arrays))
+        return C7xRecord(Given(**copied(vars(self.given))), kernel, copied(self.stored), self.multiplies)
