@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -104,6 +105,8 @@ class Comparison:
     has_graph: bool = False
     replayed: bool = False
     """Whether differing layers were run again on B's own inputs."""
+    files: tuple[Path, ...] = field(default=(), repr=False)
+    """What it was made from, which no report may overwrite."""
 
     def __getitem__(self, key: int | str) -> TensorComparison:
         """By data id or by name."""
@@ -130,10 +133,11 @@ class Comparison:
         return {status.value: len(self.having(status)) for status in Status}
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything but the difference maps, as JSON's types."""
+        """Everything but the difference maps and the list of files, as JSON's types."""
         head = {"match": self.match, "origins": self.origins, "counts": self.counts}
-        return head | asdict(self, dict_factory=_without_maps)
+        return head | asdict(self, dict_factory=_for_json)
 
 
-def _without_maps(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in fields if name != "map"}
+def _for_json(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    kept = ((name, value) for name, value in fields if name not in ("map", "files"))
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in kept}

@@ -1,0 +1,124 @@
+"""One side of a comparison: a folder of dumps, an export folder or a live run."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from qemu_tidl.analysis.compare import notes
+from qemu_tidl.analysis.compare.notes import Notes
+from qemu_tidl.errors import TidlError, blame
+from qemu_tidl.files import PathLike, read_bytes
+from qemu_tidl.runtime.trace import Trace
+from qemu_tidl.targets.base import Network
+from qemu_tidl.targets.c7x import dumps as c7x
+from qemu_tidl.targets.dumps import DumpName, TensorNote
+from qemu_tidl.targets.eve import dumps as eve
+from qemu_tidl.targets.folder import MANIFEST, read_manifest, read_network
+
+Source = PathLike | Trace
+
+_TRACES = "traces"
+
+
+@dataclass(frozen=True)
+class Dump:
+    label: str
+    says: DumpName
+    read: Callable[[], bytes]
+    note: TensorNote = field(default_factory=TensorNote)
+    """What its own side knows about it."""
+
+
+@dataclass(frozen=True)
+class Side:
+    label: str
+    dumps: dict[int, Dump]
+    notes: Notes
+    load_network: Callable[[], Network] | None = None
+    """Only an export and a live run have one."""
+    files: tuple[Path, ...] = ()
+
+    @property
+    def authority(self) -> int:
+        """How likely it is to hold the expected values: ours, then a simulator's, then a board's."""
+        return 2 if self.load_network else int(any(dump.says.offset for dump in self.dumps.values()))
+
+
+def parse_name(name: str) -> DumpName | None:
+    return c7x.parse_name(name) or eve.parse_name(name)
+
+
+def open_sides(a: Source, b: Source, logs: Sequence[Path]) -> tuple[Side, Side]:
+    """One folder given twice stands for its `.y` files and its `.bin` files."""
+    if isinstance(a, Trace) or isinstance(b, Trace) or Path(a).resolve() != Path(b).resolve():
+        return _open(a, logs), _open(b, logs)
+    return _open_folder(Path(a), logs, offset=True), _open_folder(Path(b), logs, offset=False)
+
+
+def _open(source: Source, logs: Sequence[Path]) -> Side:
+    if not isinstance(source, Trace):
+        return _open_folder(Path(source), logs)
+    known = notes.of_network(source.network)
+    dumps = {}
+    for name, content in source.files().items():
+        says = parse_name(name)
+        assert says
+        # A stream's scales move away from the stored ones.
+        note = TensorNote(inverse_scale=source[says.id].format.inverse_scale).filled_from(known[says.id])
+        dumps[says.id] = Dump(name, says, partial(bytes, content), note)
+    return Side("a live run", dumps, known, lambda: source.network)
+
+
+def _open_folder(folder: Path, logs: Sequence[Path], offset: bool | None = None) -> Side:
+    if not folder.is_dir():
+        problem = "this is a file" if folder.exists() else "there is no such folder"
+        raise TidlError(f"{folder}: {problem}. Name a folder of layer dumps, or an export folder.")
+    label, home = str(folder), folder.resolve().parent if folder.resolve().name == _TRACES else folder
+    if (folder / MANIFEST).is_file() and (folder / _TRACES).is_dir():
+        home, folder = folder, folder / _TRACES
+    paths = sorted(path for path in folder.iterdir() if not path.name.startswith(".") and path.is_file())
+    is_export = (home / MANIFEST).is_file()
+    found = [path for path in paths if notes.LOG_NAME.search(path.name)]
+    known = notes.of_manifest(home) if is_export else notes.of_logs(logs, found)
+    infos = {path.stem.lower(): path for path in paths if path.suffix.lower() == ".info"}
+    dumps = {}
+    for path, says in _choose_files(folder, paths, offset):
+        note = known.get(says.id, TensorNote())
+        if info := infos.get(path.stem.lower()):
+            text = notes.read_text(info)
+            with blame(info):
+                note = eve.parse_info(text).filled_from(note)
+        dumps[says.id] = Dump(str(path), says, partial(read_bytes, path), note)
+    files = [*(path for path in paths if parse_name(path.name)), *found, *infos.values(), *logs]
+    if not is_export:
+        return Side(label, dumps, known, files=tuple(files))
+    files += [home / name for name in (MANIFEST, *read_manifest(home)["files"]) if name.isprintable()]
+    return Side(label, dumps, known, partial(read_network, home), tuple(files))
+
+
+def _choose_files(folder: Path, paths: Sequence[Path], offset: bool | None) -> list[tuple[Path, DumpName]]:
+    """One file per tensor: integers rather than floats, and an unpadded file rather than a raw buffer."""
+    by_id: dict[int, list[tuple[tuple[bool, bool, bool], Path, DumpName]]] = defaultdict(list)
+    for path in paths:
+        if says := parse_name(path.name):
+            by_id[says.id].append(((says.real, offset not in (None, says.offset), not says.size), path, says))
+    if not by_id:
+        raise TidlError(
+            f"{folder}: it holds no layer dumps. Name the folder with files such as trace_dump_1_224x224.y or .bin, "
+            "or tidl_trace_0001_00001_00003_00224x00224.y."
+        )
+    chosen = []
+    for data_id in sorted(by_id):
+        (rank, path, says), *others = sorted(by_id[data_id], key=lambda entry: entry[0])
+        if others and others[0][0] == rank:
+            raise TidlError(
+                f"{folder}: {path.name} and {others[0][1].name} both hold tensor {data_id}. "
+                "Keep the dumps of one run, one subgraph and one core in a folder."
+            )
+        if offset is None or says.offset == offset:
+            chosen.append((path, says))
+    if not chosen:
+        raise TidlError(f"{folder}: it is both A and B, and holds only one set of dumps. Name two folders.")
+    return chosen
