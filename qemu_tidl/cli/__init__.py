@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from qemu_tidl.cli import export, inspect
+from qemu_tidl.cli import analyze, check, compare, export, importing, inspect, probes, run
 from qemu_tidl.errors import TidlError
 
 COULD_NOT_RUN = 2
@@ -18,8 +18,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command("run")(run.run)
+app.command("import")(importing.import_model)
 app.command("export")(export.export)
 app.command("inspect")(inspect.inspect)
+app.command("check")(check.check)
+app.command("analyze")(analyze.analyze)
+app.command("compare")(compare.compare)
+app.command("probes")(probes.probes)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

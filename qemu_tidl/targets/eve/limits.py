@@ -42,7 +42,12 @@ def _network(graph: Graph) -> Iterator[Breach]:
     }
     for what, (count, limit) in counts.items():
         if count > limit:
-            yield "error", "network-size", f"it has {count} {what}, and the limit is {limit}", "Split the model in two"
+            yield (
+                "error",
+                "network-size",
+                f"it has {count} {what}, and the limit is {limit}",
+                "Make the model shallower, or split it in two with cut_after=[...]",
+            )
 
 
 def _layer(layer: Layer, inputs: tuple[ops.Shape, ...]) -> Iterator[Breach]:
@@ -95,9 +100,19 @@ def _conv(op: ops.Conv) -> Iterator[Breach]:
         problem = f"its kernel is {ops.shape_text(window.kernel)}; TI's manual allows 7x7 and its TVM rules 9x9"
         yield "warning", "conv-kernel", problem, "Stack smaller kernels to be safe"
     if max(window.stride) > 2:
-        yield "error", "conv-stride", f"its stride is {window.stride}, and the device has 1 and 2", "Use two layers"
+        yield (
+            "error",
+            "conv-stride",
+            f"its stride is {window.stride}, and the device has 1 and 2",
+            "Split the stride over two layers",
+        )
     if not set(window.dilation) <= {1, 2, 4}:
-        yield "error", "conv-dilation", f"its dilation is {window.dilation}, and the device has 1, 2 and 4", "Use those"
+        yield (
+            "error",
+            "conv-dilation",
+            f"its dilation is {window.dilation}, and the device has 1, 2 and 4",
+            "Use the nearest of those, and fine-tune",
+        )
     if channels > 2048 or op.groups > 1024:
         problem = f"it has {channels} channels in {op.groups} groups, and the limits are 2048 and 1024"
         yield "error", "conv-channels", problem, "Narrow the layer, or split it and concatenate"
