@@ -5,27 +5,40 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from qemu_tidl import nn, targets
+    from qemu_tidl.analysis.analyze import analyze
+    from qemu_tidl.analysis.check import check
+    from qemu_tidl.analysis.compare import compare
     from qemu_tidl.deploy.export import export
     from qemu_tidl.errors import TidlError
+    from qemu_tidl.frontends.loading import load_model
     from qemu_tidl.frontends.prepare import prepare
     from qemu_tidl.nn.controls import freeze
     from qemu_tidl.runtime.program import Program, load
     from qemu_tidl.targets.base import History
     from qemu_tidl.tuning.calibrate import calibrate
+    from qemu_tidl.tuning.sparsity import prune
 
 # Names resolve on first use, so that commands which need no torch do not import it.
 _HOMES = {
     "History": "targets.base",
     "Program": "runtime.program",
     "TidlError": "errors",
+    "analyze": "analysis.analyze",
+    "check": "analysis.check",
+    "compare": "analysis.compare",
+    "prune": "tuning.sparsity",
     "calibrate": "tuning.calibrate",
     "export": "deploy.export",
     "freeze": "nn.controls",
     "load": "runtime.program",
+    "load_model": "frontends.loading",
     "prepare": "frontends.prepare",
 }
 
-__all__ = ["History", "Program", "TidlError", "calibrate", "export", "freeze", "load", "nn", "prepare", "targets"]
+__all__ = [
+    "History", "Program", "TidlError", "analyze", "calibrate", "check", "compare", "export", "freeze", "load",
+    "load_model", "nn", "prepare", "prune", "targets",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

@@ -52,6 +52,6 @@ class ConstantAffine:
     def state(self) -> list[Any]:
         return [value for term in (self.scale, self.shift) if isinstance(term, Constant) for value in term.state()]
 
-    def terms(self) -> tuple[Tensor, Tensor]:
+    def terms(self, drop_dead: bool = False) -> tuple[Tensor, Tensor]:
         scale, shift = (torch.as_tensor(evaluated(term)).float().flatten() for term in (self.scale, self.shift))
         return scale, shift

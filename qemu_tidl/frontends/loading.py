@@ -1,12 +1,14 @@
 """A user's model from what a command line can name: a factory and a checkpoint, or an ONNX file."""
 
 import importlib
+import json
 import pickle
 import runpy
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +16,10 @@ from torch import Tensor, nn
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
 from qemu_tidl.frontends.prepare import prepare
+from qemu_tidl.nn.boundary import TARGET_KEY
 from qemu_tidl.nn.stage import Stage
 from qemu_tidl.targets import Target
+from qemu_tidl.targets.folder import TARGETS
 
 _NESTS = ("model", "state_dict", "model_state_dict")
 _WRAPPERS = ("module.", "_orig_mod.")  # what DistributedDataParallel and torch.compile put in front of each key
@@ -50,10 +54,10 @@ def load_model(
         raise TidlError("A torch model does not know its input's size. Give it as --input-shape CxHxW.")
     if checkpoint is None:
         return Loaded(model, example, calibrated=False)
-    state = read_checkpoint(checkpoint)
+    state, trained_for = read_checkpoint(checkpoint)
     calibrated = any(key.endswith("stage.range") for key in state)
     if calibrated and not is_quantized(model):
-        model = prepare(model, example, target=target, host=host, cut_after=cut_after)
+        model = prepare(model, example, target=target or trained_for, host=host, cut_after=cut_after)
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
@@ -89,8 +93,8 @@ def build(factory: str) -> nn.Module:
     return model
 
 
-def read_checkpoint(path: PathLike) -> dict[str, Tensor]:
-    """The model's `state_dict`, bare or nested. No code in the file runs."""
+def read_checkpoint(path: PathLike) -> tuple[dict[str, Tensor], Target | None]:
+    """The model's `state_dict`, bare or nested, and the target that it was trained for. No code in the file runs."""
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (OSError, pickle.UnpicklingError, RuntimeError, EOFError, KeyError, ValueError, IndexError) as error:
@@ -102,7 +106,17 @@ def read_checkpoint(path: PathLike) -> dict[str, Tensor]:
         state = next((state[nest] for nest in _NESTS if isinstance(state.get(nest), Mapping)), state)
     if not isinstance(state, Mapping) or not state or not all(isinstance(value, Tensor) for value in state.values()):
         raise TidlError(f"{path} holds no state_dict, bare or under {' or '.join(_NESTS)}. Save model.state_dict().")
+    target = _stored_target(path, getattr(state, "_metadata", {}))
     for wrapper in _WRAPPERS:
         if all(key.startswith(wrapper) for key in state):
             state = {key.removeprefix(wrapper): value for key, value in state.items()}
-    return dict(state)
+    return dict(state), target
+
+
+def _stored_target(path: PathLike, metadata: Any) -> Target | None:
+    try:
+        stored = [json.loads(entry[TARGET_KEY]) for entry in metadata.values() if TARGET_KEY in entry]
+        # Drop-ins that follow their input's target record the default, so the first layer decides.
+        return TARGETS[stored[0].pop("name")](**stored[0]) if stored else None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise TidlError(f"{path}: its target is unknown to this release ({error}). Upgrade qemu_tidl.") from None

@@ -42,7 +42,7 @@ class Prepared(nn.Module):
         vars(self).update({k: v for k, v in vars(model).items() if k in shared or not k.startswith("_")})
         vars(self).pop("forward", None)
         self.add_module(ADDED_LAYERS, nn.ModuleDict())
-        self._argument_count = argument_count
+        self.argument_count = argument_count
         self._instructions: list[Instruction] = []
         self._result: Any = None
         self.register_load_state_dict_post_hook(_forgive_shared_parameters)
@@ -57,8 +57,8 @@ class Prepared(nn.Module):
         self._result = result
 
     def forward(self, *arguments: Any) -> Any:
-        if len(arguments) != self._argument_count:
-            raise TidlError(f"The model was prepared for {self._argument_count} inputs, and got {len(arguments)}.")
+        if len(arguments) != self.argument_count:
+            raise TidlError(f"The model was prepared for {self.argument_count} inputs, and got {len(arguments)}.")
         slots = dict(enumerate(arguments))
 
         def read(value: Any) -> Any:

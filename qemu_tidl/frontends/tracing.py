@@ -94,13 +94,13 @@ class _Proxy(fx.Proxy):
         return convert(value)
 
     __len__ = partialmethod(_concrete, len)
-    __bool__ = partialmethod(_concrete, bool)  # type: ignore[assignment]
+    __bool__ = partialmethod(_concrete, bool)
     __int__ = partialmethod(_concrete, int)
     __float__ = partialmethod(_concrete, float)
     __index__ = partialmethod(_concrete, operator.index)
 
     def __iter__(self) -> Iterator[fx.Proxy]:
-        return (self[index] for index in range(len(self)))
+        return (operator.getitem(self, index) for index in range(len(self)))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or callable(getattr(self.tracer.values[self.node], name)):

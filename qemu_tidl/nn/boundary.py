@@ -1,5 +1,7 @@
 """Where real values enter and leave the device."""
 
+import json
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -7,16 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.fixed.gradients import requantize_
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
 from qemu_tidl.nn.carrier import Carrier
 from qemu_tidl.nn.fixed_tensor import REAL, FixedTensor
 from qemu_tidl.nn.folding import Source
-from qemu_tidl.nn.stage import Stage, across_ranks, uncalibrated
+from qemu_tidl.nn.ranges import across_ranks, uncalibrated
+from qemu_tidl.nn.stage import Stage
 from qemu_tidl.nn.tape import Call, active_tape
+from qemu_tidl.runtime.step import quantize_input
 from qemu_tidl.targets import Eve
 from qemu_tidl.targets.base import Parameters, Span, Target
+
+TARGET_KEY = "qemu_tidl_target"
 
 
 class Input(Stage):
@@ -37,6 +42,19 @@ class Input(Stage):
         self.fixed_range = None if range is None else (float(range[0]), float(range[1]))
         self.model_target = target or Eve()
         self.name = "input"
+        self.forget_calibration()
+
+    def forget_calibration(self) -> None:
+        super().forget_calibration()
+        if self.fixed_range:
+            self.range.copy_(self.range.new_tensor(self.fixed_range))
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """The target goes into torch's metadata, where code that averages checkpoints cannot damage it."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata"):
+            settings = {"name": self.model_target.name, **asdict(self.model_target)}  # type: ignore[call-overload]
+            destination._metadata[prefix[:-1]][TARGET_KEY] = json.dumps(settings)
 
     def forward(self, x: Tensor) -> Tensor:
         return Carrier.of(self.enter(x))
@@ -52,13 +70,9 @@ class Input(Stage):
         if not (tape and tape.in_float):
             target = self.target or self.model_target
             record = target.quantize(layer, [], Parameters(), np.zeros(0), self._span(real.detach()))
-            fixed.format = format = target.kernel(layer, [], record).output
-            levels = real.clone(memory_format=torch.channels_last if channels_last else torch.preserve_format)
-            # Multiplying apart from adding keeps the rounding the same with and without fused instructions.
-            levels = levels.mul_(format.inverse_scale)
-            fixed.values = requantize_(
-                levels.add_(format.zero_point) if format.zero_point else levels, 1.0, format.low, format.high
-            )
+            kernel = target.kernel(layer, [], record)
+            copy = real.clone(memory_format=torch.channels_last if channels_last else torch.preserve_format)
+            fixed.values, fixed.format = quantize_input(copy, kernel), kernel.output
         if tape:
             tape.add(Call(layer, self, Source(), None, record), [], [fixed])
             tape.entries[fixed.data_id] = x
@@ -74,9 +88,9 @@ class Input(Stage):
         *seen, low, high = self._scratch.readback(torch.cat([extremes, self.range]).float(), self.training).tolist()
         if not np.isfinite(seen).all():
             raise TidlError(f"Input '{self.name}' got NaN or infinite values. Check the data and its preprocessing.")
-        if not self.fixed_range and low > high:
+        if low > high:
             raise uncalibrated(self.name)
-        return self.fixed_range or (low, high)
+        return low, high
 
 
 class Output(nn.Module):

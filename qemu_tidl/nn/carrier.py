@@ -54,7 +54,7 @@ class Carrier(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return repr(self.as_subclass(Tensor))
 
 

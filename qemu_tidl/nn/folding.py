@@ -12,6 +12,8 @@ from qemu_tidl.errors import TidlError
 from qemu_tidl.graph import ops
 from qemu_tidl.targets.base import Parameters
 
+_DEAD_VARIANCE = 1e-4  # times eps: such a channel varies by a hundredth of its nominal spread
+
 
 class Affine(Protocol):
     """A step of the form `x * scale + shift`, with one value for all channels or one for each."""
@@ -19,7 +21,7 @@ class Affine(Protocol):
     def state(self) -> list[Tensor | float | None]:
         """Everything that `terms` depends on."""
 
-    def terms(self) -> tuple[Tensor, Tensor]: ...
+    def terms(self, drop_dead: bool = False) -> tuple[Tensor, Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,19 @@ class Norm:
         module = self.module
         return [*module._parameters.values(), module.running_mean, module.running_var, module.eps]
 
-    def terms(self) -> tuple[Tensor, Tensor]:
-        """In double and then rounded, as TI's importer has it."""
+    def terms(self, drop_dead: bool = False) -> tuple[Tensor, Tensor]:
+        """In double and then rounded, as TI's importer has it.
+
+        A dead channel never varies, and its scale of `weight / sqrt(eps)` would take the other channels'
+        levels. `drop_dead` makes it the constant that it is.
+        """
         module = self.module
         assert module.running_mean is not None and module.running_var is not None
         scale = (module.running_var.double() + module.eps).sqrt_().reciprocal_()
         if module.weight is not None:
             scale = scale * module.weight
+        if drop_dead:
+            scale = scale * (module.running_var > _DEAD_VARIANCE * module.eps)
         shift = -module.running_mean * scale
         return scale.float(), (shift if module.bias is None else shift + module.bias).float()
 
@@ -99,14 +107,14 @@ class Source:
         )
         return self.arrange(weight) if self.arrange else weight
 
-    def folded(self, op: ops.Op, device: torch.device) -> tuple[Parameters, Tensor | None]:
+    def folded(self, op: ops.Op, device: torch.device, drop_dead: bool = False) -> tuple[Parameters, Tensor | None]:
         """The parameters with all steps folded in, and the factor that this put on each output channel."""
         if not isinstance(op, ops.Weighted):
             return Parameters(), None
         weight, channels = self.own_weight(op, device), op.weight_shape[0]
         bias, factor = None if self.bias is None else self.bias.float(), None
         for step in self.steps:
-            scale, shift = (term.to(device).expand(channels) for term in step.terms())
+            scale, shift = (term.to(device).expand(channels) for term in step.terms(drop_dead))
             factor = scale if factor is None else factor * scale
             bias = shift if bias is None else bias * scale + shift
         if factor is not None:

@@ -61,6 +61,10 @@ def as_arguments(example: Any) -> tuple[Tensor, ...]:
     return arguments
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """In `eval()` without gradients; afterwards each module is back in its own mode."""
@@ -76,8 +80,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def record(model: nn.Module, arguments: Sequence[Tensor], in_float: bool = False) -> Recording:
     """Run the model once in `eval()`, and keep the layers that its outputs depend on."""
-    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        model = model.module
+    model = unwrapped(model)
     layers = {name: module for name, module in model.named_modules() if isinstance(module, DeviceModule)}
     if not layers:
         raise TidlError("The model has no device layers. Pass it through qt.prepare, or build it from qt.nn.")

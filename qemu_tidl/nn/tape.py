@@ -10,7 +10,7 @@ from torch import Tensor
 from qemu_tidl.graph.graph import Layer
 from qemu_tidl.nn.fixed_tensor import FixedTensor
 from qemu_tidl.nn.folding import Source
-from qemu_tidl.targets.base import Record, Span
+from qemu_tidl.targets.base import Kernel, Record, Span
 
 if TYPE_CHECKING:
     from qemu_tidl.nn.stage import Stage
@@ -25,7 +25,9 @@ class Call:
     source: Source
     span: Span | None
     """The range that the caller fixed, if it did."""
-    record: Record
+    record: Record = None
+    kernel: Kernel | None = None
+    """The record and the kernel are None in a float recording."""
 
 
 @dataclass

@@ -1,29 +1,105 @@
-"""Set every layer's range from sample data."""
+"""Fit a model to the device from sample data alone."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.nn.recording import record
+from qemu_tidl.fixed.sums import without_autocast
+from qemu_tidl.nn.boundary import Input
+from qemu_tidl.nn.recording import Recording, evaluating, record
+from qemu_tidl.nn.stage import Stage
+from qemu_tidl.progress import progress_bar
+from qemu_tidl.tuning.equalization import equalize
+from qemu_tidl.tuning.refinement import reaching_outputs, refine
+from qemu_tidl.tuning.samples import chunks
+from qemu_tidl.tuning.sensitivity import sensitivities
+from qemu_tidl.tuning.survey import Survey, stages_of
+
+METHODS = ("equalization", "clipping", "rounding", "bias")
+Model = TypeVar("Model", bound=nn.Module)
+
+_SENSITIVITY_VALUES = 1 << 21
+_HEADROOM = 1.15  # on the scores, where saturating would hide the very class that stands out
+_FEWEST_FRAMES = 4  # below this, the methods would fit the samples and not the data
 
 
 def calibrate(
-    model: nn.Module, batches: Iterable[Any], *, methods: Iterable[str] = (), progress: bool = True
-) -> nn.Module:
-    extremes: dict[Any, torch.Tensor] = {}
-    for batch in batches:
-        recording = record(model, [batch[0] if isinstance(batch, tuple | list) else batch], in_float=True)
-        for call in recording.calls:
-            x = recording.tensors[call.layer.outputs[0]].values
-            for stage in recording.inputs.get(call.layer.outputs[0], [call.stage]):
-                if stage.range is not None:
-                    old = extremes.get(stage, torch.stack(x.aminmax()))
-                    extremes[stage] = torch.stack([old[0].minimum(x.amin()), old[1].maximum(x.amax())])
-    if not extremes:
-        raise TidlError("Calibration got no frames.")
-    for stage, values in extremes.items():
-        stage.range.copy_(values)
+    model: Model,
+    batches: Iterable[Any],
+    *,
+    methods: Collection[str] = METHODS,
+    max_frames: int = 1024,
+    progress: bool = True,
+) -> Model:
+    """Set every range from sample data, and recover accuracy without training. Returns `model`.
+
+    The model's parameters and BatchNorm statistics stay as they are, and calibrating again starts afresh.
+
+    Args:
+        batches: tensors, or tuples of the inputs followed by labels. A hundred varied frames are enough.
+        methods: any of "equalization", "clipping", "rounding" and "bias". With none, or with fewer than four
+            frames, each range is the lowest and highest value seen.
+        max_frames: how many frames to read at most.
+    """
+    methods = [methods] if isinstance(methods, str) else methods
+    if unknown := set(methods) - set(METHODS):
+        raise TidlError(f"There is no calibration method {min(unknown)!r}. Choose from {', '.join(METHODS)}.")
+    # Leaving inference mode keeps the new buffers fit for training.
+    with torch.inference_mode(False), evaluating(model):
+        survey = Survey(model, progress_bar(chunks(model, batches, max_frames), "Measuring ranges", progress))
+        frames, entering = survey.frames()
+        step = -(-frames[0].numel() // _SENSITIVITY_VALUES)
+        recording = record(model, [argument[::step] for argument in frames], in_float=True)
+        recording.specialize()
+        for stage in model.modules():
+            if isinstance(stage, Stage):
+                stage.forget_calibration()
+                stage.input_gain = stage.output_gain = None
+        _set_ranges(recording, survey, {})
+        if methods and len(frames[0]) >= _FEWEST_FRAMES:
+            with without_autocast(recording.device):
+                _improve(model, recording, survey, [argument[:1] for argument in frames], entering, methods, progress)
     return model
+
+
+def _improve(
+    model: nn.Module,
+    in_float: Recording,
+    survey: Survey,
+    frame: list[Tensor],
+    entering: list[Tensor],
+    methods: Collection[str],
+    progress: bool,
+) -> None:
+    if "equalization" in methods and any(call.source.weight is not None for call in in_float.calls):
+        kernels = {call.layer.name: call.kernel for call in record(model, frame).calls if call.kernel}
+        _set_ranges(in_float, survey, equalize(in_float, kernels, survey.extremes, sensitivities(in_float)))
+    if set(methods) - {"equalization"}:
+        exact = record(model, frame)
+        inputs = dict(zip(exact.graph.inputs, entering, strict=True))
+        refine(exact, progress_bar(exact.calls, "Correcting layers", progress), inputs, methods)
+
+
+def _set_ranges(recording: Recording, survey: Survey, gains: dict[str, Tensor]) -> None:
+    spans: dict[Stage, tuple[float, float]] = {}
+    scores = reaching_outputs(recording)
+    for call, stage in stages_of(recording):
+        if isinstance(stage, Input) and stage.fixed_range:
+            continue
+        extremes = survey.extremes[call.layer.name] * gains.get(call.layer.name, 1.0)
+        low, high = float(extremes.min()), float(extremes.max())
+        if survey.whole_inputs.get(call.layer.name) and high > 1:  # raw pixels enter as they are
+            low, high = (
+                (0, 255) if low >= 0 and high <= 255 else (-128, 127) if low >= -128 and high <= 127 else (low, high)
+            )
+        if call.layer.inputs and call.layer.outputs[0] in scores:
+            lowest, highest = call.layer.activation.bounds
+            low, high = max(lowest, low * _HEADROOM), min(highest, high * _HEADROOM)
+        earlier = spans.get(stage, (low, high))
+        spans[stage] = min(low, earlier[0]), max(high, earlier[1])
+    for stage, span in spans.items():
+        assert stage.range is not None
+        stage.range.copy_(stage.range.new_tensor(span))

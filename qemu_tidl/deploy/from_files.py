@@ -1,0 +1,64 @@
+"""Export a model that is given as files: a factory and a checkpoint or an ONNX file, and sample frames."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qemu_tidl.analysis.models import read_batches
+from qemu_tidl.deploy.export import ONNX_FILE, Export, export
+from qemu_tidl.errors import TidlError
+from qemu_tidl.files import PathLike
+from qemu_tidl.frontends.loading import is_quantized, load_model
+from qemu_tidl.frontends.prepare import prepare
+from qemu_tidl.nn.recording import record
+from qemu_tidl.targets import Target
+from qemu_tidl.tuning.calibrate import calibrate
+
+
+def export_from_files(
+    name: str,
+    folder: PathLike,
+    *,
+    checkpoint: PathLike | None,
+    shapes: Sequence[Sequence[int]],
+    data: Sequence[PathLike],
+    mean: Sequence[float] | None,
+    scale: Sequence[float] | None,
+    target: Target | None,
+    host: Sequence[str],
+    cut_after: Sequence[str],
+) -> Export:
+    if Path(name).resolve() == Path(folder, ONNX_FILE).resolve():
+        raise TidlError(f"{name}: the export would overwrite this input. Choose another --out.")
+    loaded = load_model(name, checkpoint, shapes, target=target, host=host, cut_after=cut_after)
+    model, calibrated = loaded.model, loaded.calibrated or _has_ranges(loaded.model)
+    if not is_quantized(model):
+        model = prepare(model, loaded.example, target=target, host=host, cut_after=cut_after)
+    elif target and record(model, loaded.example, in_float=True).target != target:
+        raise TidlError(f"{name} builds its layers for another target than {target}. Drop --target and --bits.")
+    if not calibrated and not data:
+        raise TidlError("The model has no ranges. Give sample frames with --data, or a fine-tuned --checkpoint.")
+
+    if not calibrated:
+        calibrate(model, read_batches(data, loaded.example, mean, scale))
+    golden = next(read_batches(data, loaded.example, mean, scale)) if data else _noise(model, loaded.example)
+    preprocessing = {"mean": mean, "scale": scale, "real": "(pixel - mean) * scale, RGB"} if mean or scale else None
+    return export(model, golden, folder, preprocessing=preprocessing)
+
+
+def _has_ranges(model: torch.nn.Module) -> bool:
+    """A factory may return a model that it has calibrated itself."""
+    ranges = [value for key, value in model.named_buffers() if key.endswith("stage.range")]
+    return any(low <= high for low, high in ranges)
+
+
+def _noise(model: torch.nn.Module, example: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """A golden frame that uses every input level, where a constant one would hide most faults."""
+    recording, generator = record(model, example), torch.Generator().manual_seed(0)
+    spans = [recording.tensors[data_id].format.span for data_id in recording.graph.inputs]
+    spans = spans if len(spans) == len(example) else spans[:1] * len(example)
+    return tuple(
+        torch.empty_like(x).uniform_(*span, generator=generator) for x, span in zip(example, spans, strict=True)
+    )

@@ -1,0 +1,83 @@
+"""One pass of the float model over the sample data."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from qemu_tidl.errors import TidlError
+from qemu_tidl.nn.recording import Recording, record
+from qemu_tidl.nn.stage import Stage
+from qemu_tidl.nn.tape import Call
+from qemu_tidl.runtime.operations import run_in_float
+
+# The frames kept for the layer-by-layer methods: as many as fit this many values in the largest tensor.
+_KEPT_VALUES = 3 << 25
+
+
+def by_channel(values: Tensor, rank: int) -> Tensor:
+    """A view with the channels, or a flat tensor's features, on axis 1."""
+    return values.transpose(1, 3) if rank == 2 else values
+
+
+def stages_of(recording: Recording) -> Iterator[tuple[Call, Stage]]:
+    """Every stage that has a range, with its call."""
+    for call in recording.calls:
+        for stage in recording.inputs.get(call.layer.outputs[0], [call.stage]):
+            if stage.range is not None:
+                yield call, stage
+
+
+class Survey:
+    def __init__(self, model: nn.Module, chunks: Iterable[tuple[Tensor, ...]]) -> None:
+        self.extremes: dict[str, Tensor] = {}
+        """By layer name, 2 x C: each channel's lowest and highest value, before any merged pool."""
+        self.whole_inputs: dict[str, bool] = {}
+        """By input name, whether all its values were whole numbers."""
+        self._kept: list[tuple[Tensor, ...]] = []
+        self._stride = 1
+        for index, chunk in enumerate(chunks):
+            recording = record(model, chunk, in_float=True)
+            self._measure(recording)
+            self._keep(index, chunk, recording)
+
+    def frames(self) -> tuple[list[Tensor], list[Tensor]]:
+        """An even selection of the frames that have the first one's size: as the model, and as the device, gets them."""
+        tensors = [torch.cat(parts) for parts in zip(*self._kept, strict=True)]
+        return tensors[: self._arguments], tensors[self._arguments :]
+
+    @torch.no_grad()
+    def _measure(self, recording: Recording) -> None:
+        for call, _ in stages_of(recording):
+            layer, tensor = call.layer, recording.tensors[call.layer.outputs[0]]
+            values = tensor.values
+            if layer.pool:
+                parameters = call.stage.float_parameters(layer, call.source, values.device)
+                (values,) = run_in_float(
+                    replace(layer, pool=None), parameters, [recording.tensors[layer.inputs[0]].values]
+                )
+            values = by_channel(values, tensor.rank)
+            seen = torch.stack([values.amin((0, 2, 3)), values.amax((0, 2, 3))])
+            if not seen.isfinite().all():
+                raise TidlError(
+                    f"'{layer.name}' has NaN or infinite values on the sample data. Check the data and the weights."
+                )
+            earlier = self.extremes.get(layer.name, seen)
+            self.extremes[layer.name] = torch.stack([earlier[0].minimum(seen[0]), earlier[1].maximum(seen[1])])
+            if not layer.inputs:
+                self.whole_inputs[layer.name] = self.whole_inputs.get(layer.name, True) and not values.frac().any()
+
+    def _keep(self, index: int, chunk: tuple[Tensor, ...], recording: Recording) -> None:
+        if index % self._stride or (self._kept and _sizes(chunk) != _sizes(self._kept[0][: len(chunk)])):
+            return
+        entering = [recording.tensors[data_id].real() for data_id in recording.graph.inputs]
+        self._kept.append((*(argument.clone() for argument in chunk), *entering))
+        self._arguments = len(chunk)
+        largest = max(tensor.values[0].numel() for tensor in recording.tensors.values())
+        if len(self._kept) > 1 and largest * sum(len(kept[0]) for kept in self._kept) > _KEPT_VALUES:
+            self._kept, self._stride = self._kept[::2], 2 * self._stride
+
+
+def _sizes(chunk: tuple[Tensor, ...]) -> list[torch.Size]:
+    return [argument.shape[1:] for argument in chunk]
