@@ -5,6 +5,7 @@ The task: label each pixel of a canvas with the handwritten digit that it belong
 
 import argparse
 import copy
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -41,11 +42,14 @@ class EncoderDecoder(nn.Module):
         def block(conv: nn.Conv2d | nn.ConvTranspose2d) -> nn.Sequential:
             return nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU())
 
+        separable = [(3, 32), (1, 1)]  # depthwise layers are cheap, and hard to quantize
         self.stem = block(nn.Conv2d(1, 16, 3, padding=1, bias=False))
         self.encoder = nn.Sequential(
             block(nn.Conv2d(16, 32, 3, stride=2, padding=1, bias=False)),
-            block(nn.Conv2d(32, 32, 3, padding=1, bias=False)),
-            block(nn.Conv2d(32, 32, 3, padding=1, bias=False)),
+            *(
+                block(nn.Conv2d(32, 32, size, padding=size // 2, groups=groups, bias=False))
+                for size, groups in separable * 2
+            ),
         )
         self.decoder = block(nn.ConvTranspose2d(32, 32, 4, stride=2, padding=1, groups=32, bias=False))
         self.head = nn.Conv2d(48, BACKGROUND + 1, 1)
@@ -55,11 +59,13 @@ class EncoderDecoder(nn.Module):
         return self.head(torch.cat([detail, self.decoder(self.encoder(detail))], dim=1))
 
 
-def train(model: nn.Module, data: Canvases, steps: int, rate: float, title: str) -> None:
+def train(model: nn.Module, data: Canvases, steps: int, rate: float, title: str, freeze: bool = False) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), rate)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     model.train()
-    for _ in track(range(steps), f"{title:<24}"):
+    for step in track(range(steps), f"{title:<24}"):
+        if freeze and step == steps * 2 // 3:
+            qt.freeze(model)
         chosen = torch.randint(len(data[0]), (BATCH,))
         optimizer.zero_grad()
         F.cross_entropy(model(data[0][chosen] / 255), data[1][chosen]).backward()
@@ -80,21 +86,23 @@ def accuracy(model: nn.Module, data: Canvases) -> float:
 
 
 @torch.no_grad()
-def differing_values(model: nn.Module, folder: Path, frames: Tensor) -> tuple[int, int]:
+def differing_values(model: nn.Module, program: qt.Program, frames: Tensor) -> tuple[int, int]:
     """Run the exported binaries on raw pixels, and count the outputs that differ from the model's."""
-    program, expected = qt.load(folder), model.eval()(frames / 255).numpy()
+    expected = model.eval()(frames / 255).numpy()
     actual = [program.run(frame).outputs[0].real for frame in track(frames.numpy(), f"{'Running the binaries':<24}")]
-    program.run(frames[0].numpy()).save(folder / "rerun")
     return int((np.stack(actual) != expected).sum()), expected.size
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", default="eve", help="eve, or a C7x SoC such as am68a")
+    parser.add_argument("--target", type=str.lower, default="eve", help="eve, or a C7x SoC such as am68a")
     parser.add_argument("--out", type=Path, default=Path("out/demo"))
-    parser.add_argument("--steps", type=int, default=800, help="of float training; fine-tuning takes half as many")
+    parser.add_argument("--steps", type=int, default=1500, help="of float training; fine-tuning takes half as many")
     options = parser.parse_args()
-    target = qt.targets.Eve(weight_bits=4) if options.target == "eve" else qt.targets.C7x(soc=options.target)
+    try:  # four bits, since at eight this network leaves fine-tuning nothing to win back
+        target = qt.targets.Eve(weight_bits=4) if options.target == "eve" else qt.targets.C7x(soc=options.target)
+    except qt.TidlError as error:
+        parser.error(str(error))
 
     torch.manual_seed(0)
     digits, labels = map(torch.tensor, load_digits(return_X_y=True))
@@ -108,17 +116,21 @@ def main() -> int:
     model = qt.prepare(float_model, example, target=target, input_range=(0, 1))
     qt.calibrate(model, (data[0][:256] / 255).split(64))
     calibrated = copy.deepcopy(model)
-    qt.freeze(model)
-    train(model, data, options.steps // 2, 1e-3, "Fine-tuning")
+    train(model, data, options.steps // 2, 2e-3, "Fine-tuning", freeze=True)
 
     qt.export(model, example, options.out)
-    differing, total = differing_values(model, options.out, test[0])
+    program = qt.load(options.out)
+    differing, total = differing_values(model, program, test[0])
+    with tempfile.TemporaryDirectory() as dump:  # in place of a board's
+        program.run(test[0][0].numpy()).save(dump)
+        comparison = qt.compare(options.out / "traces", dump)
 
     print(f"\n{target}")
     for name, each in {"Float": float_model, "Calibrated": calibrated, "Fine-tuned": model}.items():
         print(f"{name + ' accuracy:':<21}{accuracy(each, test):7.2%}   training loss {loss(each, data):.4f}")
     print(f"Differing values: {differing} of {total:,}, between eval() and the binaries in {options.out}")
-    return int(differing > 0)
+    print(f"Layer traces: {len(comparison.tensors)} compared, {'all equal' if comparison.match else 'SOME DIFFER'}")
+    return int(differing > 0 or not comparison.match)
 
 
 if __name__ == "__main__":

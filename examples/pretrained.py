@@ -41,7 +41,7 @@ paths = sorted(path for path in options.photographs.glob("[!.]*") if path.suffix
 if len(paths) < 2:
     parser.error(f"{options.photographs} must be a folder with at least two JPEG or PNG files")
 crops = [ImageOps.fit(Image.open(path).convert("RGB"), (options.size, options.size)) for path in paths[:256]]
-pixels = np.stack(crops).transpose(0, 3, 1, 2)
+pixels = np.array(crops).transpose(0, 3, 1, 2)
 frames = torch.from_numpy(pixels) / 255
 
 float_model = Normalized(resnet18(pretrained=not options.random_weights)).eval()

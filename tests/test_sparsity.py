@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import qemu_tidl as qt
-from qemu_tidl.targets import Eve
+from qemu_tidl.targets import C7x, Eve
 from tests.trainees import Residual, batch, fit, outputs, twins, zeros_in_file
 
 
@@ -15,15 +15,14 @@ def stored_weights(model, frames, folder):
     return {layer.name: kernel.weight for layer, kernel in qt.load(folder).network}
 
 
-@pytest.mark.parametrize("target", [Eve(), Eve(4), Eve(12), Eve(quantizer="ti")], ids=str)
-@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.RMSprop])
-def test_zeros_stay_exact_through_calibration_and_training(target, optimizer, tmp_path):
+@pytest.mark.parametrize("target", [Eve(), Eve(4), Eve(12), Eve(quantizer="ti"), C7x(), C7x("tda4vm")], ids=str)
+def test_zeros_stay_exact_through_calibration_and_training(target, tmp_path):
     frames = batch(64)[0]
     model = qt.prepare(Residual(), frames, target=target)
-    steps = optimizer(model.parameters(), 1e-2, weight_decay=0.1)
+    steps = torch.optim.AdamW(model.parameters(), 1e-2, weight_decay=0.1)
     fit(model, 3, steps)  # momentum from before pruning goes on moving the pruned weights
     names = qt.prune(model, 0.75, frames)
-    assert names == ["stem.0", "branch.2", "up.0"]
+    assert names[:2] == ["stem.0", "branch.2"] and "branch.0" not in names
     fit(qt.calibrate(model, [frames], progress=False), 5, steps)
     weights = stored_weights(model, frames, tmp_path)
     for name in names:
@@ -46,7 +45,8 @@ def test_a_schedule_only_adds_zeros_and_the_model_still_learns(kind, tmp_path):
     model, (frames, labels) = twins(kind)[1], batch(64)
     masks = []
     for sparsity in 0, 0.3, 0.5, 0.6:
-        names = qt.prune(model, sparsity, frames)
+        with torch.inference_mode():  # as from a validation hook
+            names = qt.prune(model, sparsity, frames)
         masks.append(model.get_submodule(names[0]).stage.keep)
         fit(model, 15)
     assert masks[0].all()

@@ -62,10 +62,11 @@ def data(tmp_path):
 
 @pytest.fixture
 def command(data):
-    def command(task, *more, out="run"):
+    def command(task, more="", out="run"):
         model = f"{__name__}:{'classifier' if task == 'classify' else 'segmenter'}"
-        usual = "--input-shape 3x16x16 --epochs 3 --batch-size 4 --lr 0.03 --workers 0 --device cpu".split()
-        return [str(ROOT / "training" / f"{task}.py"), model, str(data / task), "--out", str(data / out), *usual, *more]
+        usual = "--input-shape 3x16x16 --epochs 3 --batch-size 4 --lr 0.03 --workers 0 --device cpu"
+        script = ROOT / "training" / f"{task}.py"
+        return [str(script), model, str(data / task), "--out", str(data / out), *usual.split(), *more.split()]
 
     return command
 
@@ -106,10 +107,10 @@ def last_score(printed):
     return float(printed.rpartition("%")[0].split()[-1])
 
 
-@pytest.mark.parametrize("task", ["classify", "segment"])
-def test_a_script_learns_prunes_and_exports(task, command, run, data, capsys):
-    more = "--epochs 12 --distill 0 --sparsity 0.5 --flip --mean 0.5 0.4 0.3 --std 0.25".split()
-    assert run(command(task, *more)) == 0
+@pytest.mark.parametrize(("task", "target"), [("classify", "eve"), ("segment", "AM68A")])
+def test_a_script_learns_prunes_and_exports(task, target, command, run, data, capsys):
+    more = f"--target {target} --epochs 12 --distill 0 --sparsity 0.5 --flip --mean 0.5 0.4 0.3 --std 0.25"
+    assert run(command(task, more)) == 0
     assert last_score(capsys.readouterr().out) > 90
     assert zeros_in_file(data / "run/export")["0"] >= 0.5
     assert json.loads((data / "run/export/manifest.json").read_text())["preprocessing"]["mean"] == [0.5, 0.4, 0.3]
@@ -119,7 +120,7 @@ def test_distillation_follows_the_float_model_and_not_the_labels(command, run, d
     contrary = classifier()
     contrary[-1].bias.data = torch.tensor([5.0, 0, 0])
     torch.save(contrary.state_dict(), data / "float.pt")
-    assert run(command("classify", "--epochs", "12", "--distill", "1", "--checkpoint", str(data / "float.pt"))) == 0
+    assert run([*command("classify", "--epochs 12 --distill 1"), "--checkpoint", str(data / "float.pt")]) == 0
     assert last_score(capsys.readouterr().out) == 33.33
 
 
@@ -133,11 +134,11 @@ def test_the_checkpoint_gives_the_same_export_again(command, run, data):
 
 
 def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(command, run, data, capsys):
-    more = "--save-every 3 --sparsity 0.6 --flip".split()
-    assert run(command("classify", *more, out="unbroken")) == 0
-    assert python("-c", KILLED, *command("classify", *more)).returncode == 9
+    more = "--save-every 3 --sparsity 0.6 --flip"
+    assert run(command("classify", more, out="unbroken")) == 0
+    assert python("-c", KILLED, *command("classify", more)).returncode == 9
     assert checkpoint(data / "run")["step"] == 3
-    assert run(command("classify", *more)) == 0
+    assert run(command("classify", more)) == 0
     assert "Resuming from step 3 of 12" in capsys.readouterr().out
     assert same_state(checkpoint(data / "run")["model"], checkpoint(data / "unbroken")["model"])
     assert (data / "run/export/params.bin").read_bytes() == (data / "unbroken/export/params.bin").read_bytes()
@@ -156,9 +157,9 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(command, run, data, monkey
 
 
 def test_other_settings_do_not_overwrite_a_run(command, run, data, capsys):
-    assert run(command("classify", "--epochs", "1")) == 0
+    assert run(command("classify", "--epochs 1")) == 0
     before = (data / "run/checkpoint.pt").read_bytes()
-    assert run(command("classify", "--epochs", "2")) == 2
+    assert run(command("classify", "--epochs 2")) == 2
     assert "epochs was 1, is 2" in capsys.readouterr().err
     assert (data / "run/checkpoint.pt").read_bytes() == before
 
@@ -184,7 +185,7 @@ def test_bad_data_gets_a_message(task, path, damage, message, command, run, data
 
 
 def test_a_script_runs_on_two_ranks(command, data):
-    printed = torchrun(*command("segment", *"--epochs 10 --batch-size 2 --distill 0 --sparsity 0.5".split()))
+    printed = torchrun(*command("segment", "--epochs 10 --batch-size 2 --distill 0 --sparsity 0.5"))
     assert printed.count("Exported") == 1 and last_score(printed) > 90
     assert checkpoint(data / "run")["step"] == 40
 

@@ -65,7 +65,7 @@ class Run:
 
     def _prepared(self) -> nn.Module:
         name, bits = self.options.target, self.options.weight_bits
-        target = qt.targets.Eve(weight_bits=bits) if name == "eve" else qt.targets.C7x(soc=name, weight_bits=bits)
+        target = qt.targets.Eve(weight_bits=bits) if name == "eve" else qt.targets.C7x(soc=name, bits=bits)
         darkest, brightest = self._normalized(torch.tensor([0, 255]).view(2, 1, 1, 1))
         span = float(darkest.min()), float(brightest.max())
         return qt.prepare(self.teacher, self.example, target=target, input_range=span)

@@ -43,7 +43,7 @@ def parse(description: str | None) -> argparse.Namespace:
     parser.add_argument("--std", type=_within(float, 1e-6, 1e3), nargs="+", default=[1.0], help="divides them next")
     parser.add_argument("--flip", action="store_true", help="also train on mirrored pictures")
     add("--target", str.lower, "eve", "eve, or a C7x SoC such as am68a")
-    add("--weight-bits", int, 8, "bits per weight")
+    add("--weight-bits", int, 8, "4 to 12 on eve; 8 or 16 on C7x, for activations too")
     add("--epochs", count, 10, "passes over the training pictures")
     add("--batch-size", count, 32, "frames per step on each process")
     add("--lr", real, 1e-4, "AdamW's first learning rate, which decays to zero")

@@ -33,10 +33,10 @@ def prune(model: nn.Module, sparsity: float, example: Any, *, layers: Sequence[s
     recording = record(model, [argument[:1] for argument in as_arguments(example)], in_float=True)
     calls = _chosen(recording.calls, [layers] if isinstance(layers, str) else layers)
     for call in calls:
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():  # a mask made in inference mode could not be trained with
             weight = call.source.folded(call.layer.op, recording.device)[0].weight
-        assert weight is not None
-        call.stage.keep = _largest(weight, call.stage.keep, sparsity)
+            assert weight is not None
+            call.stage.keep = _largest(weight, call.stage.keep, sparsity)
     return [call.layer.name for call in calls]
 
 
