@@ -1,6 +1,8 @@
 import json
 import re
 import shutil
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 import numpy as np
@@ -43,17 +45,17 @@ outputParamsFile = out/params.bin
 """
 
 
-@pytest.fixture
-def command(capsys):
-    def command(*arguments, status=0):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as exit:
-            main(list(map(str, arguments)))
-        out, err = capsys.readouterr()
-        assert exit.value.code == status, err
-        return err if status else json.loads(out) if "--json" in arguments else out
+def command(*arguments, status=0):
+    """What `qemu-tidl` prints: its error if it is to fail, and parsed if it is JSON."""
+    with redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as err, pytest.raises(SystemExit) as exit:
+        main(list(map(str, arguments)))
+    assert exit.value.code == status, err.getvalue()
+    return err.getvalue() if status else json.loads(out.getvalue()) if "--json" in arguments else out.getvalue()
 
-    return command
+
+def imported(text, status=0):
+    Path("config.txt").write_bytes(text.encode())
+    return command("import", "config.txt", "--json", status=status)
 
 
 @pytest.fixture
@@ -68,20 +70,11 @@ def weights(tmp_path, monkeypatch):
     return torch.tensor(weight), torch.tensor(bias)
 
 
-@pytest.fixture
-def imported(command):
-    def imported(text, status=0):
-        Path("config.txt").write_bytes(text.encode())
-        return command("import", "config.txt", "--json", status=status)
-
-    return imported
-
-
 def outputs():
     return Path("out/net.bin").read_bytes(), Path("out/params.bin").read_bytes()
 
 
-def test_the_config_that_ti_fails_on_under_windows(weights, imported, command):
+def test_the_config_that_ti_fails_on_under_windows(weights):
     result = imported(WINDOWS_USER)
     keys = [note.split()[0] for note in result["notes"]]
     assert sorted(keys) == sorted(
@@ -93,7 +86,7 @@ def test_the_config_that_ti_fails_on_under_windows(weights, imported, command):
     assert trace[0].scale == 1 / 128 and program.network.target.weight_bits == 12
     expected = torch.conv2d(torch.tensor((pixels - 128) / 128).float(), *weights).relu()
     # TI's quantizer leaves the output a little off its declared scale; `true_scale` counts that in.
-    assert np.abs(trace[1].values - expected.numpy() / trace[1].format.true_scale).max() < 1.5
+    assert np.abs(trace[1].values - (expected.numpy() / trace[1].format.true_scale).clip(0, 255)).max() < 1
     assert program.calibrate(pixels - 128).network.records[1].range == program.network.records[1].range
     assert {name: Path("tempDir", name).read_bytes() for name in trace.files()} == trace.files()
     assert f"{32 * 126 * 62 * 27:,} MACs" in command("import", "config.txt")
@@ -111,7 +104,7 @@ def test_the_config_that_ti_fails_on_under_windows(weights, imported, command):
         lambda text: text.replace("128\ninScale", "128.0, 128, 128\ninScale"),
     ],
 )
-def test_any_way_of_typing_reads_alike(weights, imported, retype):
+def test_any_way_of_typing_reads_alike(weights, retype):
     clean = imported(WINDOWS_USER), outputs()
     shutil.rmtree("out")
     assert (imported(retype(WINDOWS_USER)), outputs()) == clean
@@ -134,7 +127,7 @@ def test_any_way_of_typing_reads_alike(weights, imported, retype):
         ("inNumChannels = 1", "node 'conv'"),
     ],
 )
-def test_a_bad_config_is_named_and_changes_nothing(weights, imported, line, message):
+def test_a_bad_config_is_named_and_changes_nothing(weights, line, message):
     imported(WINDOWS_USER)
     before = outputs()
     assert re.search(message, imported(WINDOWS_USER + line, status=2))
@@ -153,7 +146,7 @@ def test_a_bad_config_is_named_and_changes_nothing(weights, imported, line, mess
         ("inMean = 10 10 10\ninScale = 0.5\ninQuantFactor = 256", 256, [0, 5, 10]),
     ],
 )
-def test_preprocessing(weights, imported, lines, q, expected):
+def test_preprocessing(weights, lines, q, expected):
     Image.new("RGB", (300, 200), (10, 20, 30)).save("flat.png")
     imported(f"{PLAIN}sampleInData = flat.png\n{lines}")
     format = read_network("out/net.bin").formats[0]
@@ -161,13 +154,13 @@ def test_preprocessing(weights, imported, lines, q, expected):
     assert (format.inverse_scale * 256, frame.min(1).tolist(), frame.max(1).tolist()) == (q, expected, expected)
 
 
-def test_real_values_set_the_input_scale(weights, imported):
+def test_real_values_set_the_input_scale(weights):
     np.save("real.npy", np.linspace(-2, 1, 3 * 128 * 64).reshape(3, 128, 64))
     imported(f"{PLAIN}sampleInData = real.npy")
     assert read_network("out/net.bin").formats[0].inverse_scale == 64
 
 
-def test_several_sample_frames(weights, imported):
+def test_several_sample_frames(weights):
     frame = np.random.default_rng(0).integers(0, 100, (3, 128, 64), np.uint8)
     Path("frames.y").write_bytes(frame.tobytes() + (frame * 2).tobytes())
     config = f"{PLAIN}sampleInData = frames.y\ninElementType = 0\ninQuantFactor = 65280\n"
@@ -176,7 +169,7 @@ def test_several_sample_frames(weights, imported):
     assert one < two < 2 * one
 
 
-def test_kernel_types_and_groups(weights, imported):
+def test_kernel_types_and_groups(weights):
     nodes = [
         node("Conv", ["x", "w"], ["a"], pads=[1] * 4),
         node("Conv", ["a", "w"], ["b"], pads=[2] * 4, dilations=[2, 2]),
@@ -194,7 +187,7 @@ def test_kernel_types_and_groups(weights, imported):
     assert chosen == [(False, 1), (False, 1), (False, 2)] and "overridden by 0 for layer 2" in notes
 
 
-def test_only_its_own_traces_are_removed(weights, imported):
+def test_only_its_own_traces_are_removed(weights):
     imported(WINDOWS_USER)
     Path("tempDir/trace_dump_9_1x1.y").write_bytes(b"mine")
     imported(WINDOWS_USER + "inWidth = 32")
@@ -202,7 +195,7 @@ def test_only_its_own_traces_are_removed(weights, imported):
     assert names == ["trace_dump_0_32x128.y", "trace_dump_1_30x126.y", "trace_dump_9_1x1.y"]
 
 
-def test_the_sample_configs(weights, command):
+def test_the_sample_configs(weights):
     Path("models/model.onnx").rename("model.onnx")
     Path("frames.bin").write_bytes(bytes(3 * 128 * 64))
     assert command("import", SAMPLES / "import_config.txt", "--json")["notes"][0].startswith("inQuantFactor")
@@ -210,7 +203,7 @@ def test_the_sample_configs(weights, command):
     assert Path("outputs.bin").stat().st_size == 32 * 126 * 62
 
 
-def assert_configs_work(model, data, folder, command):
+def assert_configs_work(model, data, folder):
     qt.export(model, data, folder)
     command("run", folder / "infer_config.txt")
     assert (folder / "device_output.bin").read_bytes() == (folder / "output.bin").read_bytes()
@@ -222,11 +215,11 @@ def assert_configs_work(model, data, folder, command):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_an_exports_configs_work_from_anywhere(seed, tmp_path, monkeypatch, command):
+def test_an_exports_configs_work_from_anywhere(seed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for decoy in ("net.bin", "params.bin", "input.bin", "model.onnx"):
         Path(decoy).touch()
-    assert_configs_work(*random_network(seed, Eve(weight_bits=8 + seed % 5)), tmp_path / "export", command)
+    assert_configs_work(*random_network(seed, Eve(weight_bits=8 + seed % 5)), tmp_path / "export")
 
 
 class Pair(nn.Module):
@@ -238,16 +231,16 @@ class Pair(nn.Module):
         return self.left(grey) + self.right(motion)
 
 
-def test_an_export_with_two_inputs(tmp_path, command):
+def test_an_export_with_two_inputs(tmp_path):
     data = torch.rand(2, 1, 8, 8), torch.randn(2, 2, 8, 8)
     model = qt.prepare(Pair(), data).train()
     model(*data)
-    assert_configs_work(model.eval(), data, tmp_path, command)
+    assert_configs_work(model.eval(), data, tmp_path)
 
 
 @pytest.mark.vectors
 @pytest.mark.parametrize("year, round_add", [(2018, 25), (2019, 50)])
-def test_squeezenet_gets_the_bytes_of_tis_import(ti, tmp_path, monkeypatch, imported, year, round_add):
+def test_squeezenet_gets_the_bytes_of_tis_import(ti, tmp_path, monkeypatch, year, round_add):
     """The float weights of the last convolution are not at hand, so the model ends before it."""
     monkeypatch.chdir(tmp_path)
     floats = dict(np.load(ti / "nets/squeezenet_float_convs.npz"))

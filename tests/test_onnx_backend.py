@@ -27,10 +27,10 @@ def float_cases():
     for case in node_cases._NodeTestCases:
         nodes, (inputs, _) = case.model.graph.node, case.data_sets[0]
         is_float = isinstance(inputs[0], np.ndarray) and inputs[0].dtype == np.float32
-        if len(nodes) == 1 and nodes[0].op_type in OPERATORS and is_float and inputs[0].size and inputs[0].ndim:
-            # Random by definition, so that the stored result is one draw.
-            if "training_dropout" not in case.name:
-                yield case
+        is_random = "training_dropout" in case.name  # its stored result is one draw
+        is_ours = len(nodes) == 1 and nodes[0].op_type in OPERATORS
+        if is_ours and is_float and inputs[0].size and inputs[0].ndim and not is_random:
+            yield case
 
 
 def run(case, path):

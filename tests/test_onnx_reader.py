@@ -127,6 +127,13 @@ def test_forms_that_torch_lacks_match_onnxruntime(saved, nodes):
     assert not convert(module, example)[1].has_refusals
 
 
+def test_a_final_softmax_of_a_pooled_map_is_flat(saved):
+    path = saved([node("GlobalAveragePool", ["x"], ["g"]), node("Softmax", ["g"], ["y"])], opset=9)
+    (module, example), x = read_onnx(path), torch.randn(3, 2, 8, 8)
+    torch.testing.assert_close(module(x), x.mean((2, 3)).softmax(1))
+    assert layers_of(module, example) == ["GlobalAveragePool", "Input", "Softmax"]
+
+
 def test_every_offender_is_named_at_once(saved):
     path = saved(
         [
@@ -151,14 +158,14 @@ def test_an_operator_without_a_torch_form_runs_on_the_host(saved):
     prepared = qt.prepare(module, example, host=["erf"])
     qt.calibrate(prepared, [x], methods=(), progress=False)
     assert (prepared.eval()(x) - module.c(x).erf()).abs().max() < 0.1
-    with pytest.raises(TidlError, match="'erf'.*no gradient"):
+    with pytest.raises(TidlError, match=r"'erf'.*no gradient"):
         module(x).sum().backward()
 
 
 def test_shapes_fill_in_and_override(saved):
     path = saved([node("Relu", ["x"], ["y"])], shape=("N", 3, "H", "W"))
     assert read_onnx(path, [(3, 5, 7)])[1][0].shape == (1, 3, 5, 7)
-    with pytest.raises(TidlError, match="'x' open.*--input-shape"):
+    with pytest.raises(TidlError, match=r"'x' open.*--input-shape"):
         read_onnx(path)
     with pytest.raises(TidlError, match=r"node 'first' \(Conv\).*take 2 channels"):
         read_onnx(saved([node("Conv", ["x", "w"], ["y"], "first")], w=random(2, 2, 1, 1)), [(3, 8, 8)])
@@ -193,7 +200,7 @@ def test_external_data_stays_in_the_folder(tmp_path, route):
     onnx.save(model, path, save_as_external_data=True, location="w.data", size_threshold=0)
     assert np.array_equal(read_onnx(path)[0].y.weight.detach(), weight)
     outside = (path.parent / "w.data").rename(tmp_path / "w.data")
-    with pytest.raises(TidlError, match="tensor 'w'.*beside the model"):
+    with pytest.raises(TidlError, match=r"tensor 'w'.*beside the model"):
         read_onnx(path)
     if route == "link":
         (path.parent / "w.data").symlink_to(outside)

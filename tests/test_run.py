@@ -14,7 +14,7 @@ import qemu_tidl as qt
 from qemu_tidl.errors import TidlError
 from qemu_tidl.runtime.frames import read_frames, read_samples
 from qemu_tidl.targets.base import History
-from tests.test_import import command  # noqa: F401
+from tests.test_import import command
 
 FILES = ("run", "out/net.bin", "out/params.bin")
 CONFIG = "netBinFile = out/net.bin\nparamsBinFile = out\\params.bin\ninData = frames.y\noutData = result.bin\n"
@@ -48,7 +48,7 @@ def output_of(traces):
     return b"".join(trace.output_bytes() for trace in traces)
 
 
-def test_an_export_gives_its_golden_files(frames, command):
+def test_an_export_gives_its_golden_files(frames):
     for arguments in (FILES, ("run", "out")):
         command(*arguments, "--input", "out/input.bin", "--output", "result.bin", "--traces", "traces")
         assert Path("result.bin").read_bytes() == Path("out/output.bin").read_bytes()
@@ -56,7 +56,7 @@ def test_an_export_gives_its_golden_files(frames, command):
             assert Path("traces", golden.name).read_bytes() == golden.read_bytes()
 
 
-def test_ranges_stay_frozen_unless_history_is_given(frames, command):
+def test_ranges_stay_frozen_unless_history_is_given(frames):
     for options, history in (((), None), (("--history", 20, 5, 0), History(20, 5, 0))):
         result = command(*FILES, "--input", "frames.y", "--frames", 12, "--output", "result.bin", "--json", *options)
         traces = expected(frames, history)
@@ -67,7 +67,7 @@ def test_ranges_stay_frozen_unless_history_is_given(frames, command):
     assert "Saturated values" in command(*FILES, "--input", "frames.y", "--frames", 0)
 
 
-def test_a_guessed_rule_is_named(frames, command):
+def test_a_guessed_rule_is_named(frames):
     export("pooled", tail=[nn.AvgPool2d(3, 1)])
     assert "only guesses: layer '3'" in command("run", "pooled", "--input", "pooled/input.bin")
 
@@ -84,20 +84,20 @@ def test_a_guessed_rule_is_named(frames, command):
         ((), "--input"),
     ],
 )
-def test_refusals_leave_the_output_alone(frames, command, options, message):
+def test_refusals_leave_the_output_alone(frames, options, message):
     Path("result.bin").write_bytes(b"earlier")
     assert message in command(*FILES, *options, "--output", "result.bin", status=2)
     assert Path("result.bin").read_bytes() == b"earlier"
 
 
-def test_no_input_is_overwritten(frames, command):
+def test_no_input_is_overwritten(frames):
     for target in ("frames.y", "out/net.bin"):
         assert "overwrite an input" in command(
             *FILES, "--input", "frames.y", "--frames", 1, "--output", target, status=2
         )
 
 
-def test_every_file_type_gives_the_same_frames(frames, command):
+def test_every_file_type_gives_the_same_frames(frames):
     Path("pictures").mkdir()
     for index, frame in enumerate(frames):
         Image.fromarray(frame.transpose(1, 2, 0)).save(f"pictures/{index}.PNG")
@@ -111,7 +111,7 @@ def test_every_file_type_gives_the_same_frames(frames, command):
         assert np.array_equal(np.load("result.npy"), [trace.outputs[0].values for trace in expected(frames)])
 
 
-def test_pictures_for_a_signed_input_need_their_preprocessing(frames, command):
+def test_pictures_for_a_signed_input_need_their_preprocessing(frames):
     program = export("signed", input_range=(-1, 127 / 128))
     Image.fromarray(frames[0].transpose(1, 2, 0)).save("frame.png")
     arguments = ("--input", "frame.png", "--output", "result.bin")
@@ -184,7 +184,7 @@ def test_frames_need_no_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_a_tidl_api_config(frames, command):
+def test_a_tidl_api_config(frames):
     size = "inWidth = 6\ninHeight = 8\ninNumChannels = 3\n"
     Path("config.txt").write_text(
         f"{CONFIG}{size}enableTrace = TRUE\nlayerIndex2LayerGroupId = {{ {{1, 2}},\n{{2, 2}} }}"
@@ -199,7 +199,7 @@ def test_a_tidl_api_config(frames, command):
     assert "line 5: inWidth is '8'; the network's input is 3x8x6" in command("run", "config.txt", status=2)
 
 
-def test_a_test_bench_config_and_its_list(frames, command):
+def test_a_test_bench_config_and_its_list(frames):
     lines = "rawImage = 1\nnumFrames = 1\nwriteQ = 1\ntraceDumpBaseName = dump/t\n"
     Path("config.txt").write_text(f"{CONFIG}{lines}updateNetWithStats = 1\noutputNetBinFile = new.bin")
     Path("list.txt").write_text("2 skipped.txt\n1 .\\config.txt\n0\n1 never.txt")
@@ -210,7 +210,7 @@ def test_a_test_bench_config_and_its_list(frames, command):
     assert qt.load("new.bin", "out/params.bin").run(frames[0]).output_bytes() == trace.output_bytes()
 
 
-def test_paths_start_from_the_working_directory_and_then_from_the_config(frames, command, monkeypatch):
+def test_paths_start_from_the_working_directory_and_then_from_the_config(frames, monkeypatch):
     Path("elsewhere").mkdir()
     for config in (Path("config.txt"), Path("elsewhere/config.txt")):
         config.write_text(CONFIG + "numFrames = 1")
@@ -222,7 +222,7 @@ def test_paths_start_from_the_working_directory_and_then_from_the_config(frames,
 
 
 @pytest.mark.vectors
-def test_tis_own_config(ti, tmp_path, monkeypatch, command):
+def test_tis_own_config(ti, tmp_path, monkeypatch):
     text = (ti / "configs/tidl_config_j11_v2_lg2.txt").read_text()
     for theirs, ours in (("net_imagenet_jacintonet11v2", "j11_net"), ("param_imagenet_jacintonet11v2", "j11_param")):
         text = text.replace(f"../test/testvecs/config/tidl_models/tidl_{theirs}", f"{ti}/nets/{ours}")
@@ -233,7 +233,7 @@ def test_tis_own_config(ti, tmp_path, monkeypatch, command):
 
 
 @pytest.mark.vectors
-def test_tis_own_frames(ti, command):
+def test_tis_own_frames(ti):
     mnist, cifar = ((ti / f"nets/{name}_net.bin", ti / f"nets/{name}_param.bin") for name in ("mnist", "cifar"))
     result = command("run", *mnist, "--input", ti / "inputs/digits10_images_28x28.y", "--frames", 10, "--json")
     assert [frame["top"] for frame in result["frames"]] == [[digit] for digit in range(10)]

@@ -1,11 +1,10 @@
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from qemu_tidl.cli.options import Json
+from qemu_tidl.cli.options import Json, Mean, Scale
 from qemu_tidl.errors import TidlError
 
 if TYPE_CHECKING:
@@ -28,10 +27,8 @@ def run(
         tuple[int, int, int] | None,
         typer.Option(help="Let ranges follow the frames, as TI's default 20 5 0 does. Without it they stay frozen."),
     ] = None,
-    mean: Annotated[
-        str | None, typer.Option(help="The model takes (pixel - mean) * scale; one value or R,G,B.")
-    ] = None,
-    scale: Annotated[str | None, typer.Option(help="See --mean.")] = None,
+    mean: Mean = None,
+    scale: Scale = None,
     preproc_type: Annotated[int | None, typer.Option(min=0, max=6, help="Read pictures by TI's preProcType.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -68,7 +65,7 @@ def run(
 
 
 def _preprocessing(
-    mean: str | None, scale: str | None, preproc_type: int | None, inputs: list[Path] | None
+    mean: list[float] | None, scale: list[float] | None, preproc_type: int | None, inputs: list[Path] | None
 ) -> "Preprocessing | None":
     from qemu_tidl.runtime.frames import list_files
     from qemu_tidl.runtime.pictures import TI_TYPES, is_picture, normalization
@@ -78,14 +75,7 @@ def _preprocessing(
     if inputs and not any(map(is_picture, list_files(inputs))):
         raise TidlError("--mean, --scale and --preproc-type are for pictures, and no input is one. Leave them out.")
     if preproc_type is None:
-        return normalization(_numbers("--mean", mean), _numbers("--scale", scale))
+        return normalization(mean, scale)
     if mean or scale:
         raise TidlError("--preproc-type has its own mean and scale. Give either it, or --mean and --scale.")
     return TI_TYPES[preproc_type]
-
-
-def _numbers(option: str, text: str | None) -> list[float] | None:
-    try:
-        return [float(word) for word in re.split(r"[\s,]+", text.strip())] if text else None
-    except ValueError:
-        raise TidlError(f"{option} is '{text}'; write one number, or one per plane with commas between.") from None

@@ -134,11 +134,15 @@ def _reduce(method: str, node: Node) -> nn.Module | None:
     return Call(methodcaller(method, tuple(axes or range(len(node.shape))), keep))
 
 
-def _softmax(method: str, node: Node) -> nn.Module:
+def softmax_axis(node: Node) -> int:
     axis = node.attribute("axis", 1 if node.opset < 13 else -1)
     if not -len(node.shape) <= axis < len(node.shape):
         raise node.invalid(f"it has no axis {axis}")
-    axis %= len(node.shape)
+    return int(axis % len(node.shape))
+
+
+def _softmax(method: str, node: Node) -> nn.Module:
+    axis = softmax_axis(node)
     if node.opset < 13 and prod(node.shape[axis + 1 :]) > 1:
         raise NoTorchForm("over several axes at once")
     return Call(methodcaller(method, axis))
@@ -184,12 +188,14 @@ def _resize(node: Node) -> nn.Module:
     scales = node.setting("scales", 1 if node.opset < 11 else 2)
     node.constant(1), node.constant(3), node.attribute("axes")
     node.require("keep_aspect_ratio_policy", "stretch")
-    if factors[:2] != [1, 1] or any(factor % 1 for factor in [*factors, *(scales or [])]):
+    mode, is_early = node.attribute("mode", "nearest"), node.opset < 11
+    # With fractional `scales`, ONNX maps coordinates by those and not by the ratio of the sizes.
+    must_be_whole = [*(scales or []), *(factors if mode == "nearest" else [])]
+    if factors[:2] != [1, 1] or min(factors) < 1 or any(factor % 1 for factor in must_be_whole):
         raise NoTorchForm(f"by {scales or factors}")
     # These concern shrinking, cubic weights and cropping, none of which gets past here.
-    for name in ("antialias", "cubic_coeff_a", "exclude_outside", "extrapolation_value"):
+    for name in ("cubic_coeff_a", "exclude_outside", "extrapolation_value", "antialias"):
         node.attribute(name)
-    mode, is_early = node.attribute("mode", "nearest"), node.opset < 11
     grid = node.attribute("coordinate_transformation_mode", "asymmetric" if is_early else "half_pixel")
     rounding = node.attribute("nearest_mode", "floor" if is_early else "round_prefer_floor")
     is_centred = grid in ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
@@ -199,7 +205,7 @@ def _resize(node: Node) -> nn.Module:
     if mode == "nearest" and repeats:
         return nn.Upsample(scale_factor=(factors[2], factors[3]))
     if mode == "linear" and (is_centred or grid == "align_corners"):
-        return nn.Upsample(None, (factors[2], factors[3]), "bilinear", align_corners=not is_centred)
+        return nn.Upsample(wanted[2:], mode="bilinear", align_corners=not is_centred)
     raise NoTorchForm(f"of {size[0]}x{size[1]} in mode {mode}, {grid}" + f", {rounding}" * (mode == "nearest"))
 
 

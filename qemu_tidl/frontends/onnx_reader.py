@@ -1,6 +1,6 @@
 """An ONNX file as an ordinary float torch module, which `prepare` then traces and merges like any other."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -17,7 +17,7 @@ from qemu_tidl.files import PathLike, read_bytes
 from qemu_tidl.frontends.onnx_file import FLOAT_TYPES, STANDARD_DOMAINS, array_of, in_running_order, parse
 from qemu_tidl.frontends.onnx_modules import Call, Foreign, OnnxModel
 from qemu_tidl.frontends.onnx_node import Node, NoTorchForm, Value, declared, run_alone
-from qemu_tidl.frontends.onnx_operators import CONVERTERS
+from qemu_tidl.frontends.onnx_operators import CONVERTERS, softmax_axis
 from qemu_tidl.graph.graph import MAX_TENSOR_VALUES
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
@@ -113,7 +113,7 @@ class _Reader:
                 needed.update(step.inputs)
                 steps.append(step)
         model, numbers = OnnxModel(), {value: number for number, value in enumerate(arguments)}
-        for name, module, inputs, outputs in reversed(steps):
+        for name, module, inputs, outputs in _with_flat_scores(steps[::-1]):
             new = [numbers.setdefault(value, len(numbers)) for value in outputs]
             model.append(name, module, [numbers[value] for value in inputs], new)
         model.finish([numbers[value] for value in results])
@@ -199,6 +199,20 @@ class _Reader:
         made = [replace(value, producer=node) for value in outputs]
         self.steps.append(_Step(node.name, module, _variables(node), made))
         return made
+
+
+def _with_flat_scores(steps: Sequence[_Step]) -> Iterator[_Step]:
+    """A final Softmax of N x C x 1 x 1 returns N x C, since a device's SoftMax needs a flat input."""
+    read = {value for step in steps for value in step.inputs}
+    for step in steps:
+        scores = step.outputs[0]
+        node = scores.producer
+        is_final = node and node.kind == "Softmax" and scores not in read and scores.shape[2:] == (1, 1)
+        if node and is_final and softmax_axis(node) == 1:
+            flat = Value(scores.shape[:2])
+            yield _Step(f"{step.name}.flatten", nn.Flatten(), step.inputs, [flat])
+            step = step._replace(inputs=[flat])
+        yield step
 
 
 def _variables(node: Node) -> list[Value]:

@@ -107,7 +107,7 @@ def read_import_config(path: PathLike) -> ImportConfig:
 
 def _require_onnx(config: Config) -> None:
     kind = config.integer("modelType", 0, _FRAMEWORKS, "2, for ONNX")
-    if "modelType" not in config and config.text("inputNetFile").lower().endswith(".onnx"):
+    if "modelType" not in config and config.path("inputNetFile").suffix.lower() == ".onnx":
         config.override("modelType", 2, "the model is an ONNX file")
     elif kind != 2:
         raise config.error(
