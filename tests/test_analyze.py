@@ -152,6 +152,23 @@ def test_batches_are_read_once_and_let_go():
     assert most <= 5
 
 
+@torch.no_grad()
+def test_several_inputs_and_outputs_with_a_part_on_the_host(data):
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.before, self.boxes, self.scores = nn.Tanh(), nn.Conv2d(8, 4, 1), nn.Conv2d(8, 4, 1)
+
+        def forward(self, a, b):
+            return self.boxes(self.before(a)), self.scores(b)
+
+    model = Heads()
+    model.boxes.weight *= 100
+    analysis = qt.analyze(model, [(data, data.flip(0), torch.zeros(8))], host=["before"], methods=())
+    assert analysis.outputs == ("boxes", "scores")
+    assert all(analysis[name].accumulated_db > 30 and analysis[name].cost > 0.1 for name in analysis.outputs)
+
+
 def test_bad_samples_and_models_are_refused(data):
     for message, model, batches in [
         ("no sample frames", chain(1), []),

@@ -15,6 +15,7 @@ from qemu_tidl.cli import main
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph
 from qemu_tidl.graph.window import Window
+from qemu_tidl.reports.html import check_page
 from qemu_tidl.targets import Eve
 from qemu_tidl.targets.eve import layout
 from tests.networks import Function, Join, cat, random_network
@@ -122,7 +123,7 @@ def test_a_drop_in_that_refuses_to_run_is_a_finding():
     model = nn.Sequential(qt.nn.Conv2d(4, 4, 3), qt.nn.MaxPool2d(2, dilation=2), qt.nn.AdaptiveAvgPool2d(4))
     check = qt.check(model, FRAME)
     assert found(check, "error") == {("1", "unsupported")}
-    assert "no other was checked" in check.unchecked[0]
+    assert "no other was checked" in check_page(check)
 
 
 def raw_pixel_case():
@@ -286,6 +287,14 @@ def test_post_processing_left_in_an_onnx_file(tmp_path):
     save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)]), tmp_path / "detector.onnx")
     assert found(qt.check(tmp_path / "detector.onnx")) == {("scores", "unsupported"), ("sizes", "unsupported")}
     assert qt.check(tmp_path / "detector.onnx", cut_after=["head"]).ok
+
+
+def test_the_other_target(tmp_path):
+    model, target = nn.Sequential(nn.Conv2d(4, 4, 3, padding=3, dilation=3)), qt.targets.C7x()
+    assert not qt.check(model, FRAME).ok
+    assert qt.check(model, FRAME, target=target).ok
+    qt.export(calibrated(model, FRAME, target), FRAME, tmp_path)
+    assert (qt.check(tmp_path).ok, qt.check(tmp_path).target) == (True, target.name)
 
 
 def test_arguments_that_do_not_apply_are_refused(tmp_path):

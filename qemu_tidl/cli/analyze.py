@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from qemu_tidl.cli import options
-from qemu_tidl.cli.check import Html, files_read
+from qemu_tidl.cli.check import Html, files_read, names_model
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import write_files
 
@@ -27,6 +27,11 @@ def analyze(
 
     A float model is calibrated on the first frames. A fine-tuned one keeps its ranges.
     """
+    if not names_model(model):
+        raise TidlError(
+            f"'{model}' names no float model to measure against. Give file.py:function with any weights in "
+            "--checkpoint, or an .onnx file, such as an export folder's model.onnx."
+        )
     if not data:
         raise TidlError("analyze needs sample frames. Give --data with pictures, .npy files or a folder of them.")
     from qemu_tidl.analysis.analyze import analyze

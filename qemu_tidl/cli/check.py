@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -9,8 +8,6 @@ from qemu_tidl.errors import TidlError
 from qemu_tidl.files import write_files
 
 Html = Annotated[Path | None, typer.Option(help="Also write the report as one self-contained page.")]
-
-_MODEL = re.compile(r".+(:\w+|\.onnx)", re.IGNORECASE)
 
 
 def check(
@@ -39,7 +36,7 @@ def check(
     from qemu_tidl.reports.terminal import show_json
 
     device, on_host, cuts = options.target_of(target, bits), host or (), cut_after or ()
-    if _MODEL.fullmatch(model):
+    if names_model(model):
         from qemu_tidl.analysis.models import read_batches
         from qemu_tidl.frontends.loading import load_model
 
@@ -62,6 +59,13 @@ def check(
         write_files({html: check_page(result).encode()}, inputs=files_read(model, params, checkpoint, *data or ()))
     show_json(result.to_dict()) if as_json else show_check(result)
     raise typer.Exit(0 if result.ok else 1)
+
+
+def names_model(text: str) -> bool:
+    """Whether it is an ONNX file or a factory, and not a net file or a folder."""
+    return text.lower().endswith(".onnx") or (
+        ":" in text and not Path(text).exists() and text.split(":")[-1].isidentifier()
+    )
 
 
 def files_read(model: str, *paths: Path | None) -> list[Path]:

@@ -25,7 +25,7 @@ _STATUS_TONES: dict[Status, Tone] = {
 }
 _HIGH_COST, _SOME_COST = 0.10, 0.03
 _COSTLIEST = 3
-_INHERITED_MAPS = 12
+_INHERITED_MAPS = 9
 
 
 def check_page(check: Check) -> str:

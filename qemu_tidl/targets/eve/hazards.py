@@ -55,6 +55,11 @@ class _Survey:
         # No file says which quantizer made it, but only the tuned one makes every range a multiple of the top level.
         weighted = [record for record in network.records if record.weight]
         self.is_tuned = all(_reach(record) % top_of(record.signed) == 0 for record in weighted)
+        # The tensors in which a wrong gain does no harm: every reader ignores it, or was scaled to undo it.
+        self.absorbed: set[int] = set()
+        for data_id in reversed(self.graph.shapes):
+            if data_id not in self.graph.outputs and all(map(self._absorbs_gain, self.graph.consumers[data_id])):
+                self.absorbed.add(data_id)
 
     def breaches(self, layer: Layer) -> Iterator[Breach]:
         record = self.records[layer]
@@ -69,7 +74,7 @@ class _Survey:
         operands = self.network.operands(layer, self.formats)
         sums = accumulation(layer.op, operands, record.weight.q if record.weight else 0)
         yield from self._bias(layer, sums)
-        if not self._absorbs_gain(layer.outputs[0]):
+        if layer.outputs[0] not in self.absorbed:
             yield from self._gain_errors(layer, sums)
         yield from self._extremes(layer, sums)
         yield from self._starved_inputs(layer)
@@ -95,18 +100,14 @@ class _Survey:
             problem = f"its bias factor is floored to k = {factor}, which loses {share:.1%}: {lost:.1f} output levels"
             yield "warning", "coarse-bias", problem, _TUNED
 
-    def _absorbs_gain(self, data_id: int) -> bool:
-        """Whether a wrong gain in a tensor does no harm: every reader ignores it or was scaled to undo it."""
-        return data_id not in self.graph.outputs and all(map(self._reader_absorbs, self.graph.consumers[data_id]))
-
-    def _reader_absorbs(self, reader: Layer) -> bool:
+    def _absorbs_gain(self, reader: Layer) -> bool:
         match reader.op:
             case ops.Weighted():
                 return self.is_tuned
             case ops.ArgMax():
                 return True
             case ops.Pool() | ops.GlobalPool() | ops.Slice() | ops.Flatten() | ops.Eltwise(kind="product"):
-                return all(map(self._absorbs_gain, reader.outputs))
+                return self.absorbed.issuperset(reader.outputs)
         return False
 
     def _gain_errors(self, layer: Layer, sums: Accumulation) -> Iterator[Breach]:
