@@ -186,6 +186,12 @@ def test_bad_graphs(saved, nodes, message):
         read_onnx(saved(nodes, nan=random(2, 2, 1, 1) * np.nan, huge=np.array([2**20, 2**20])))
 
 
+def test_too_much_memory_is_refused_before_it_is_used(saved):
+    path = saved([node("Relu", ["x"], ["a"]), node("Neg", ["a"], ["y"])], shape=(1, 2, 2**14, 2**14))
+    with pytest.raises(TidlError, match="values in all"):
+        read_onnx(path)
+
+
 def test_nodes_out_of_order(saved):
     module, _ = read_onnx(saved([node("Relu", ["a"], ["b"]), node("Neg", ["x"], ["a"]), node("Neg", ["b"], ["y"])]))
     x = torch.randn(2, 2, 8, 8)

@@ -112,6 +112,8 @@ class _Reader:
             if needed.intersection(step.outputs):
                 needed.update(step.inputs)
                 steps.append(step)
+        if sum(prod(value.shape[1:]) for value in needed) > 2 * MAX_TENSOR_VALUES:
+            raise TidlError(f"a frame's tensors hold over {2 * MAX_TENSOR_VALUES:,} values in all. Use a smaller input")
         model, numbers = OnnxModel(), {value: number for number, value in enumerate(arguments)}
         for name, module, inputs, outputs in _with_flat_scores(steps[::-1]):
             new = [numbers.setdefault(value, len(numbers)) for value in outputs]

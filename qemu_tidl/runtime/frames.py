@@ -1,13 +1,10 @@
 """Frames from raw files, NumPy files, pictures and folders of those, one at a time. Nothing here imports torch."""
 
 import re
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, zip_longest
 from math import prod
 from pathlib import Path
-from tokenize import TokenError
 from typing import NamedTuple
 
 import numpy as np
@@ -214,7 +211,7 @@ def _arrays(path: Path, inputs: int | None = None) -> list[np.ndarray]:
                 if sum(member.file_size for member in content.zip.infolist()) > MAX_FILE_BYTES:
                     raise ValueError(f"it unpacks to over {MAX_FILE_BYTES:,} bytes")
                 arrays = [np.asarray(array) for array in content.values()]
-    except (OSError, ValueError, EOFError, MemoryError, SyntaxError, TokenError, zipfile.error, zlib.error) as error:
+    except Exception as error:  # a damaged file fails in NumPy, zipfile, zlib or tokenize, each in its own way
         raise TidlError(f"cannot read it as NumPy arrays ({error}). Write it with numpy.save") from None
     if inputs and len(arrays) != inputs:
         raise TidlError(f"it holds {len(arrays)} arrays for {inputs} inputs. Use a .npz file with one each, in order")
