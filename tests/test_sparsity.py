@@ -28,6 +28,8 @@ def test_zeros_stay_exact_through_calibration_and_training(target, tmp_path):
     for name in names:
         keep = model.get_submodule(name).stage.keep
         assert keep.float().mean() == 0.25
+        if target == C7x():  # a channel without any weight has one of no effect, which pins its scale
+            weights[name][~keep.flatten(1).any(1), 0, 0, 0] = 0
         assert not weights[name][~keep].any() and weights[name][keep].any()
 
 

@@ -210,6 +210,16 @@ def test_a_batch_norm_that_starts_at_zero_comes_alive(calibrated):
     assert fit(model, 30).branch[3].weight.abs().mean() > fit(original, 30).branch[3].weight.abs().mean() / 2
 
 
+def test_a_channel_that_dies_in_training_leaves_the_others_their_levels():
+    original = nn.Sequential(nn.Conv2d(3, 3, 3, groups=3, bias=False), nn.BatchNorm2d(3, momentum=0.5))
+    frames = batch()[0] * torch.tensor([1, 1, 0]).view(3, 1, 1)
+    model = qt.prepare(original, frames, target=qt.targets.Eve(weight_bits=6))
+    for _ in range(40):
+        original(frames), model(frames)
+    expected = outputs(original, frames)
+    assert (outputs(model, frames) - expected).norm() < 0.1 * expected.norm()
+
+
 @pytest.mark.parametrize(
     "build", [models.resnet18, models.mobilenet_v2, models.jacintonet11, models.jsegnet21, models.unet]
 )

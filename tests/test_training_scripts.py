@@ -184,6 +184,12 @@ def test_bad_data_gets_a_message(task, path, damage, message, command, run, data
     assert not (data / "run").exists()
 
 
+def test_a_workers_message_comes_without_its_traceback(command, run, data, capsys):
+    (data / "classify/val/class 0/0.JPG").write_bytes(b"")
+    assert run(command("classify", "--workers 1")) == 2
+    assert capsys.readouterr().err.startswith(f"Error: {data / 'classify/val/class 0/0.JPG'}: cannot read")
+
+
 def test_a_script_runs_on_two_ranks(command, data):
     printed = torchrun(*command("segment", "--epochs 10 --batch-size 2 --distill 0 --sparsity 0.5"))
     assert printed.count("Exported") == 1 and last_score(printed) > 90
