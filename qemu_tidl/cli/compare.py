@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from qemu_tidl.cli.check import Html
 from qemu_tidl.cli.options import Json
 
 
@@ -17,7 +18,7 @@ def compare(
     replay: Annotated[bool, typer.Option(help="Run each differing layer on each side's own inputs.")] = True,
     every_tensor: Annotated[bool, typer.Option("--all", help="List the equal tensors too.")] = False,
     as_json: Json = False,
-    html: Annotated[Path | None, typer.Option(help="Also write the report as one HTML page.")] = None,
+    html: Html = None,
 ) -> None:
     """Compare two sets of layer dumps, and say where each error starts and why."""
     from qemu_tidl.analysis.compare import compare

@@ -58,12 +58,12 @@ def _figures(difference: Difference | None) -> list[str]:
 def _show_cause(cause: Cause, origins: Sequence[TensorComparison]) -> None:
     title = "Cause unknown" if cause is Cause.UNKNOWN else f"Likely cause: {cause}"
     say(f"\n{title}, at {_tensors([tensor.id for tensor in origins])}", _STYLES[Status.ORIGIN])
-    lines, steps = [], {}
+    lines, steps = [], []
     for tensor in origins[:_ORIGINS_PER_CAUSE]:
         assert tensor.diagnosis
         lines.append(f"  {f'{tensor.id} {tensor.name}'.strip()}: {tensor.diagnosis.finding}")
-        steps[f"  Next: {tensor.diagnosis.next_step}"] = None
-    say("\n".join([*lines, *steps]))
+        steps.append(f"  Next: {tensor.diagnosis.next_step}")
+    say("\n".join([*lines, *dict.fromkeys(steps)]))
 
 
 def _caveats(comparison: Comparison) -> list[str]:

@@ -23,6 +23,7 @@ class Family:
     renumbers: bool
     """Whether TI's tools give a network other data ids than its export has."""
     gain_advice: str
+    dilation_advice: str
     unknown_advice: str
 
 

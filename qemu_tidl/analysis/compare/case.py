@@ -51,6 +51,11 @@ def inside(values: np.ndarray) -> np.ndarray:
     return (values > values.min()) & (values < values.max())
 
 
+def median(values: np.ndarray) -> float:
+    """Always one of the values, where NumPy's may lie between two."""
+    return float(np.partition(values, len(values) // 2)[len(values) // 2])
+
+
 def subtract(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     wide = np.int16 if first.itemsize == second.itemsize == 1 else np.float64
     return np.subtract(first, second, dtype=wide)

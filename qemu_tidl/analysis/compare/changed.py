@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from qemu_tidl.analysis.compare.case import Case
+from qemu_tidl.analysis.compare.case import Case, inside, median
 from qemu_tidl.analysis.compare.records import Cause, Diagnosis
 
 _LEAST_VALUES = 4
+_SAMPLE = 4000
+"""About how many wrong values a gain is fitted to."""
 # How many times the noise's variance a fitted gain must explain, to be told from rounding.
 _SIGNIFICANT = 6
 _EXPLAINED = 0.9
@@ -22,7 +24,7 @@ def zeros(case: Case) -> Diagnosis | None:
 
 def mostly_zeros(case: Case) -> Diagnosis | None:
     live = case.expected != case.zero_point
-    lost = np.count_nonzero(live & (case.actual == case.zero_point)) / max(np.count_nonzero(live), 1)
+    lost = np.count_nonzero(live & (case.actual == case.zero_point)) / max(int(live.sum()), 1)
     if lost < 0.9 or np.mean(case.actual == case.zero_point) < 0.9:
         return None
     return _blank(case, f"{case.side} is zero at {lost:.0%} of the values that should not be.")
@@ -91,12 +93,15 @@ def saturation(case: Case) -> Diagnosis | None:
 
 def _fitted_gain(case: Case) -> float | None:
     """The factor from the expected values to the actual ones, if one explains nearly all to within rounding."""
-    expected, actual = (values.astype(np.float64) - case.zero_point for values in (case.expected, case.actual))
-    usable = case.unclipped if case.unclipped.sum() >= _LEAST_VALUES else np.abs(actual) < np.abs(actual).max()
+    sample = slice(None, None, np.count_nonzero(case.wrong) // _SAMPLE | 1)
+    expected, actual = (x.ravel()[sample].astype(np.float64) - case.zero_point for x in (case.expected, case.actual))
+    usable, wrong = inside(expected) & inside(actual), expected != actual
+    if usable.sum() < _LEAST_VALUES:
+        usable = np.abs(actual) < np.abs(actual).max()
     x, y = expected[usable & (expected != 0)], actual[usable & (expected != 0)]
-    if len(x) < 2:
+    if len(x) < 2 or not wrong.any():
         return None
-    rough = np.median(y / x)
+    rough = median(y / x)
     near = np.abs(y - rough * x) <= case.step * (2 + abs(rough)) + 0.02 * np.abs(y)
     x, y = x[near], y[near]
     if not near.any() or (gain := float(x @ y / (x @ x))) <= 0 or np.abs(y).max() < 3 * case.step:
@@ -105,7 +110,7 @@ def _fitted_gain(case: Case) -> float | None:
     # A clipped expected value says only that the true one is at least as far out.
     beyond = (miss * actual < 0) & ((expected == expected.max()) | (expected == expected.min())) & (expected != 0)
     fits = beyond | (np.abs(miss) <= case.step * 0.75 * (1 + gain))
-    if min(fits.mean(), fits[case.wrong].mean()) < _EXPLAINED:
+    if min(fits.mean(), fits[wrong].mean()) < _EXPLAINED:
         return None
     noise = np.sum((y - gain * x) ** 2)
     # Rounding moves small values as far as large ones, so a constant explains it as well as a gain does.

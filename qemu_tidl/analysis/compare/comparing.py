@@ -62,10 +62,11 @@ def compare(
         if runnable or not load_own:
             return given
         try:
-            return load_own()
+            own = load_own()
         except TidlError as error:  # the dumps can still be compared
             assumptions.append(f"The export's binaries were not used. {error}")
             return None
+        return own if pairing.describes(own.graph) else None
 
     walk = Walk(pairing, 1 - reference, load, replay and bool(runnable or load_own))
     tensors = with_other_parameter_file(with_moved_scales(walk.tensors, walk.replayed), walk.replayed)
@@ -90,14 +91,14 @@ def _assumptions(pairing: Pairing, walk: Walk, tensors: Tensors) -> Iterator[str
     if not pairing.has_graph and any(tensor.difference for tensor in tensors.values()):
         yield "Without the net file or an import log, each tensor was taken to come from the one before it."
     if any(tensor.note == FOLLOWS_SCALE for tensor in tensors.values()):
-        yield "Behind a changed gain no layer replays exactly, so a second fault may hide there. Remove the gain first."
+        yield "Behind a changed gain no layer replays exactly, so a second fault may hide there. Fix the gain first."
     if walk.not_reproduced:
         yield (
             f"The binaries reproduce neither side at tensors {', '.join(map(str, walk.not_reproduced))}. "
             "Check that they are the ones that made the dumps."
         )
-    if inherited - walk.replayed.keys():
+    if unchecked := inherited - walk.replayed.keys():
         yield (
-            f"{len(inherited - walk.replayed.keys())} inheriting tensors were not replayed, so one may hide a second fault. "
+            f"{len(unchecked)} inheriting tensors were not replayed, so one may hide a second fault. "
             "Replay needs the net and parameter files, or an export folder."
         )

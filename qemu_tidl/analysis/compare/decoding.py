@@ -6,6 +6,7 @@ from math import prod
 
 import numpy as np
 
+from qemu_tidl.analysis.compare.case import median
 from qemu_tidl.analysis.compare.sources import Dump
 from qemu_tidl.graph.ops import Shape, shape_text
 from qemu_tidl.targets.dumps import TensorNote
@@ -69,8 +70,8 @@ def read(dumps: list[Dump | None], note: TensorNote) -> Reading:
             reading.remarks.append(Remark.OFFSET_ASSUMED if own[side].dtype is None else Remark.OFFSET)
     for side in stored.keys() - raw.keys():
         real = np.nan_to_num(stored[side]).astype(np.float64)
-        if own[side].inverse_scale:
-            reading.values[side] = _levels(real, own[side].inverse_scale, own[side].zero_point or 0, own[side].dtype)
+        if scale := own[side].inverse_scale:
+            reading.values[side] = _levels(real, scale, own[side].zero_point or 0, own[side].dtype)
             reading.remarks.append(Remark.FROM_FLOAT)
         elif raw:
             has_zero = present[side].says.family.has_zero_points
@@ -165,6 +166,6 @@ def _fitted(raw: np.ndarray, offset: bool, real: np.ndarray, has_zero: bool) -> 
         if has_zero and (spread := np.vdot(whole - whole.mean(), real)) > 0:
             zero = round(whole.mean() - real.mean() * whole.var() * whole.size / spread)
         live = real != 0
-        ratio = float(np.median((whole[live] - zero) / real[live])) if live.any() else 0.0
+        ratio = median((whole[live] - zero) / real[live]) if live.any() else 0.0
         readings.append((integers, _levels(real, ratio if ratio > 0 else 1.0, zero, integers.dtype)))
     return min(readings, key=lambda pair: np.abs(pair[0].astype(np.float64) - pair[1]).sum())

@@ -24,10 +24,6 @@ DUMP_TESTS: tuple[Test, ...] = (
 )
 """Exact tests, for faults that may lie in the dump rather than in the layer."""
 
-DENSE_KERNEL_ADVICE = (
-    "TI's dense kernel does not support dilation, and the import tool picks it for small maps without checking. "
-    "Import again with conv2dKernelType = 0 for every layer."
-)
 PARAMETERS_ADVICE = (
     "Check that the device loads the net file and the parameters of one and the same import or export, "
     "and compare their checksums on the PC and on the device."
@@ -60,7 +56,8 @@ def _attempts(case: Case, context: Context) -> Iterator[Diagnosis | None]:
     yield changed.gain(case)
     op = context.layer.op if context.layer else None
     if context.dense_kernel and isinstance(op, ops.Conv) and op.window.dilation != (1, 1) and case.largest > case.step:
-        yield Diagnosis(Cause.DENSE_KERNEL, "This dilated convolution is set to the dense kernel.", DENSE_KERNEL_ADVICE)
+        finding = "This dilated convolution is set to the dense kernel."
+        yield Diagnosis(Cause.DENSE_KERNEL, finding, case.family.dilation_advice)
     place = regions.region(case)
     # Other parameters also leave channels alone, where a ReLU keeps them at zero either way.
     if place and (place.cause is not Cause.CHANNEL or np.count_nonzero(case.wrong.any((1, 2))) == 1):
@@ -69,13 +66,20 @@ def _attempts(case: Case, context: Context) -> Iterator[Diagnosis | None]:
     yield _other_frame(case) if case.is_input else _other_parameters(case, context)
     yield place
     yield changed.mostly_zeros(case)
-    if context.frame_unseen and case.wrong.mean() > 0.2:
+    if context.frame_unseen and _is_unrelated(case):
         yield Diagnosis(
             Cause.FRAME,
-            "The first tensor that was compared differs throughout, so the input frames probably differ.",
+            "The first tensor that was compared is unlike the expected one, so the input frames probably differ.",
             "Dump the network's input on both sides and compare again.",
         )
-    yield Diagnosis(Cause.UNKNOWN, "The difference fits no known pattern.", case.family.unknown_advice)
+    first = "" if context.layer else "Compare again with the network's binaries, which allow more tests. "
+    yield Diagnosis(Cause.UNKNOWN, "The difference fits no known pattern.", first + case.family.unknown_advice)
+
+
+def _is_unrelated(case: Case) -> bool:
+    """Whether the error is about as large as the picture's own contrast."""
+    contrast = np.abs(case.expected - case.expected.mean((1, 2), keepdims=True)).mean()
+    return bool(np.abs(case.error).mean() > 0.7 * contrast)
 
 
 def _other_frame(case: Case) -> Diagnosis | None:

@@ -60,11 +60,14 @@ def shift(case: Case) -> Diagnosis | None:
     busiest = int(case.wrong.sum((1, 2)).argmax())
     steps = [range(-min(_MAX_SHIFT, size // 2), min(_MAX_SHIFT, size // 2) + 1) for size in (height, width)]
     row = int(case.wrong[busiest].sum(1).argmax())
-    for down, right in sorted(product(*steps), key=lambda step: abs(step[0]) + abs(step[1]))[1:]:
-        (rows, from_rows), (columns, from_columns) = _overlap(down, height), _overlap(right, width)
+    downs, rights = (
+        {step: _overlap(step, size) for step in span} for span, size in zip(steps, (height, width), strict=True)
+    )
+    for down, right in sorted(product(downs, rights), key=lambda step: abs(step[0]) + abs(step[1]))[1:]:
+        (rows, from_rows), (columns, from_columns) = downs[down], rights[right]
         actual, expected = case.actual[:, rows, columns], case.expected[:, from_rows, from_columns]
         probe = busiest, min(max(row - rows.start, 0), actual.shape[1] - 1)
-        if np.array_equal(actual[probe], expected[probe]) and _explains(actual, expected, case.wrong[:, rows, columns]):
+        if (actual[probe] == expected[probe]).all() and _explains(actual, expected, case.wrong[:, rows, columns]):
             return Diagnosis(
                 Cause.SHIFT,
                 f"{case.side} is the expected image shifted {down} down and {right} to the right.",
@@ -86,7 +89,7 @@ def _overlap(step: int, size: int) -> tuple[slice, slice]:
 
 
 def _explains(actual: np.ndarray, expected: np.ndarray, wrong: np.ndarray) -> bool:
-    return np.array_equal(actual, expected) and np.count_nonzero(wrong) >= _LEAST_EVIDENCE and np.ptp(actual) > 0
+    return np.array_equal(actual, expected) and wrong.sum() >= _LEAST_EVIDENCE and actual.min() < actual.max()
 
 
 def padding(case: Case) -> Diagnosis | None:

@@ -1,7 +1,7 @@
 """What is known about the tensors besides their values: from a network, a manifest, or TI's logs."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import isfinite
 from pathlib import Path
 
@@ -17,12 +17,16 @@ from qemu_tidl.targets.folder import MANIFEST, read_manifest
 
 Notes = dict[int, TensorNote]
 
-LOG_NAME = re.compile(r"(layer_info\.txt|log\.txt|\.log|\.prototxt)$", re.IGNORECASE)
-MAX_LOG_BYTES = 1 << 26
+_LOG_NAME = re.compile(r"(layer_info\.txt|log\.txt|\.log|\.prototxt)$", re.IGNORECASE)
+_MAX_LOG_BYTES = 1 << 26
+
+
+def is_log(path: Path) -> bool:
+    return bool(_LOG_NAME.search(path.name)) and path.stat().st_size <= _MAX_LOG_BYTES
 
 
 def read_text(path: Path) -> str:
-    return read_bytes(path, MAX_LOG_BYTES).decode("utf-8-sig", "replace")
+    return read_bytes(path, _MAX_LOG_BYTES).decode("utf-8-sig", "replace")
 
 
 def merged(*tables: Notes) -> Notes:
@@ -78,12 +82,13 @@ def _manifest_note(tensor: dict) -> TensorNote:
     )
 
 
-def of_logs(named: Iterable[Path], found: Iterable[Path] = ()) -> Notes:
+def of_logs(named: Sequence[Path], found: Iterable[Path] = ()) -> Notes:
     """From layer lists, layer tables and quantization prototxts, each known by its content.
 
     A file that the user `named` must be one of those; one that was only `found` need not be.
     """
-    lists, tables, formats = [], [], {}
+    lists, tables = [], []
+    formats: dict[str, TensorNote] = {}
     for path, required in (dict.fromkeys(found, False) | dict.fromkeys(named, True)).items():
         if path.name.lower() == MANIFEST:
             tables.append(of_manifest(path.parent))
@@ -102,7 +107,7 @@ def of_logs(named: Iterable[Path], found: Iterable[Path] = ()) -> Notes:
                     "Check the path, and that the file is saved as UTF-8"
                 )
     notes = merged(*lists, *tables)  # the tables cut long names short
-    if formats and not notes:
+    if named and formats and not notes:
         raise TidlError(
             "A quantization prototxt lists tensors by name, and the traces go by data id. "
             "Put the compiler's layer_info.txt beside it, or name that file with --log."

@@ -42,7 +42,7 @@ class Walk:
             return None
         from qemu_tidl.analysis.compare.replay import Replay
 
-        return Replay(self.network, self._dumped)
+        return Replay(self.network, self._pairing.family, self._dumped)
 
     def _read(self, data_id: int) -> Reading:
         dumps = [side.get(data_id) for side in self._pairing.dumps]
@@ -89,7 +89,9 @@ class Walk:
         ((side, finding),) = reading.misfits.items()
         content, good = self._pairing.dumps[side][data_id].read(), reading.values[1 - side]
         assert good is not None
-        if len(content) > good.nbytes and moved.has_zeros_let_in(np.frombuffer(content, np.uint8), _bytes_of(good)):
+        channels = self._pairing.dumps[side][data_id].says.channels
+        is_longer = len(content) > good.nbytes and not channels  # a name with a whole shape leaves no room for padding
+        if is_longer and moved.has_zeros_let_in(np.frombuffer(content, np.uint8), good.ravel().view(np.uint8)):
             finding += " It has the right values, with zeros between them."
             return Diagnosis(Cause.PADDING, finding, moved.padding_advice(0))
         advice = "Check that the file is complete, holds one frame, and comes from the same network and settings."
@@ -136,7 +138,7 @@ class Walk:
 
     def _origin(self, tensor: TensorComparison, side: int, case: Case) -> TensorComparison:
         unseen = self._unseen_before(tensor)
-        frame_unseen = any(map(self._is_input, unseen)) or not (tensor.inputs or case.is_input)
+        frame_unseen = any(map(self._is_input, unseen)) or (tensor.id == 1 and not tensor.inputs)
         diagnosis = diagnose(case, replace(self._context(tensor, side, case), frame_unseen=frame_unseen))
         findings, stored = [diagnosis.finding], self._pairing.notes[tensor.id].inverse_scale
         scales = [dumps[tensor.id].note.inverse_scale or stored for dumps in self._pairing.dumps]
@@ -177,7 +179,3 @@ class Walk:
         if tensor.id in self.replayed and self._replay:
             return replace(context, explain=partial(self._replay.explain, side, tensor.id, case.actual))
         return context
-
-
-def _bytes_of(values: np.ndarray) -> np.ndarray:
-    return np.frombuffer(values.tobytes(), np.uint8)

@@ -1,17 +1,15 @@
 """Give the tensors of both sides one numbering and one running order."""
 
-import re
 from dataclasses import dataclass, replace
 
 from qemu_tidl.analysis.compare.notes import Notes, merged
 from qemu_tidl.analysis.compare.sources import Dump, Side
 from qemu_tidl.errors import TidlError
+from qemu_tidl.graph.graph import Graph
 from qemu_tidl.targets.c7x.dumps import INTEGER_SIDE
 from qemu_tidl.targets.dumps import Family, TensorNote
 
 LETTERS = "AB"
-
-_SUFFIX = re.compile(r"[_/.][^_/.]*$")
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,10 @@ class Pairing:
     def family(self) -> Family:
         return next(iter(self.dumps[1].values())).says.family
 
+    def describes(self, graph: Graph) -> bool:
+        wiring = {data_id: (note.inputs, note.shape) for data_id, note in self.notes.items()}
+        return all(wiring.get(i) == (graph.producers[i].inputs, shape) for i, shape in graph.shapes.items())
+
 
 def pair(sides: tuple[Side, Side], reference: int, net_notes: Notes) -> Pairing:
     """The ids are the net file's, or else those of the `reference` side if it has names."""
@@ -34,9 +36,11 @@ def pair(sides: tuple[Side, Side], reference: int, net_notes: Notes) -> Pairing:
     assumptions, dumps, extras = [], [], []
     for letter, side in zip(LETTERS, sides, strict=True):
         ids = {} if side.notes is known else _ids_by_name(side, known)
-        if 2 * len(ids) > min(len(side.dumps), len(known)):
+        renumbers = any(dump.says.family.renumbers for dump in side.dumps.values())
+        has_other_ids = any(old != new for old, new in ids.items())
+        if (renumbers or has_other_ids) and 2 * len(ids) > min(len(side.dumps), len(known)):
             dumps.append({new: side.dumps[old] for old, new in ids.items()})
-            if any(old != new for old, new in ids.items()):
+            if has_other_ids:
                 assumptions.append(f"{letter} has other data ids, so its tensors were paired by name.")
             paired = {side.notes[old].name for old in ids}
             names = {i: dump.note.name or str(i) for i, dump in side.dumps.items() if i not in ids}
@@ -46,7 +50,7 @@ def pair(sides: tuple[Side, Side], reference: int, net_notes: Notes) -> Pairing:
         dumps.append(side.dumps)
         extras.append(side.notes)
         is_foreign = side.notes is not known and any(note.shape for note in known.values())
-        if is_foreign and any(dump.says.family.renumbers for dump in side.dumps.values()):
+        if is_foreign and renumbers:
             assumptions.append(
                 f"{letter}'s tensors were paired by data id. TI's compiler numbers tensors in its own way: "
                 "for a board's traces, put its layer_info.txt beside them."
@@ -72,9 +76,13 @@ def _ids_by_name(side: Side, known: Notes) -> dict[int, int]:
     best: dict[int, tuple[int, int]] = {}
     for old, dump in side.dumps.items():
         name = dump.note.name or ""
+        if old in known and known[old].name == name:  # several tensors may share a name
+            best[old] = (0, old)
+            continue
         stem = name.removesuffix(INTEGER_SIDE)
         # The closest spelling wins, but a converter's integer side beats its float side.
-        for distance, spelling in enumerate([name, stem, _SUFFIX.sub("", stem)]):
+        # An export's ONNX file calls the tensors inside a layer `<layer>:<node>`.
+        for distance, spelling in enumerate([name, stem, stem.rpartition(":")[0]]):
             if spelling in ids:
                 rank = 2 * distance - 3 * (stem != name and distance > 0)
                 best[ids[spelling]] = min(best.get(ids[spelling], (rank, old)), (rank, old))

@@ -35,7 +35,7 @@ def region(case: Case) -> Diagnosis | None:
 
 
 def _regions(wrong: np.ndarray) -> Iterator[tuple[np.ndarray, Diagnosis]]:
-    channels, plane = wrong.any((1, 2)), wrong.any(0)
+    channels, plane = wrong.max((1, 2)), wrong.max(0)
     if 2 * channels.sum() <= len(channels) and (plane.size > 1 or channels.sum() == 1):
         found = np.flatnonzero(channels)
         listed = ", ".join(map(str, found[:8])) + (", ..." if len(found) > 8 else "")

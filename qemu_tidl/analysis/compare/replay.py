@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from qemu_tidl.analysis.compare.diagnosis import DENSE_KERNEL_ADVICE
 from qemu_tidl.analysis.compare.records import Cause, Diagnosis
 from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.format import Format
@@ -14,6 +13,7 @@ from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
 from qemu_tidl.runtime.program import Program
 from qemu_tidl.targets.base import Network, Operand
+from qemu_tidl.targets.dumps import Family
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class _Reinterpreted(Network):
 
 
 class Replay:
-    def __init__(self, network: Network, dumped: Callable[[int, int], np.ndarray | None]) -> None:
+    def __init__(self, network: Network, family: Family, dumped: Callable[[int, int], np.ndarray | None]) -> None:
         """`dumped(side, data_id)` gives a side's tensor, or None if that has to be computed."""
-        self._network, self._dumped = network, dumped
+        self._network, self._family, self._dumped = network, family, dumped
         self._program = Program(network)
         self._computed: dict[tuple[int, int], np.ndarray | None] = {}
 
@@ -72,7 +72,7 @@ class Replay:
                 yield (
                     Program(without_dilation(network, layer)),
                     inputs,
-                    Diagnosis(Cause.DENSE_KERNEL, finding, DENSE_KERNEL_ADVICE),
+                    Diagnosis(Cause.DENSE_KERNEL, finding, self._family.dilation_advice),
                 )
         for index, source in enumerate(layer.inputs):
             values, format = inputs[index], network.formats[source]

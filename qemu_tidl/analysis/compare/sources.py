@@ -20,6 +20,7 @@ from qemu_tidl.targets.folder import MANIFEST, read_manifest, read_network
 Source = PathLike | Trace
 
 _TRACES = "traces"
+_IMPORT_TOOL_FOLDER = "tempDir"
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,12 @@ def _open_folder(folder: Path, logs: Sequence[Path], offset: bool | None = None)
         problem = "this is a file" if folder.exists() else "there is no such folder"
         raise TidlError(f"{folder}: {problem}. Name a folder of layer dumps, or an export folder.")
     label, home = str(folder), folder.resolve().parent if folder.resolve().name == _TRACES else folder
-    if (folder / MANIFEST).is_file() and (folder / _TRACES).is_dir():
-        home, folder = folder, folder / _TRACES
-    paths = sorted(path for path in folder.iterdir() if not path.name.startswith(".") and path.is_file())
-    is_export = (home / MANIFEST).is_file()
-    found = [path for path in paths if notes.LOG_NAME.search(path.name)]
+    is_export, paths = (home / MANIFEST).is_file() and (home / _TRACES).is_dir(), _files_in(folder)
+    if is_export:
+        paths = _files_in(home / _TRACES)
+    elif not any(parse_name(path.name) for path in paths):
+        paths += [path for name in (_TRACES, _IMPORT_TOOL_FOLDER) for path in _files_in(folder / name)]
+    found = [path for path in paths if notes.is_log(path)]
     known = notes.of_manifest(home) if is_export else notes.of_logs(logs, found)
     infos = {path.stem.lower(): path for path in paths if path.suffix.lower() == ".info"}
     dumps = {}
@@ -96,6 +98,11 @@ def _open_folder(folder: Path, logs: Sequence[Path], offset: bool | None = None)
         return Side(label, dumps, known, files=tuple(files))
     files += [home / name for name in (MANIFEST, *read_manifest(home)["files"]) if name.isprintable()]
     return Side(label, dumps, known, partial(read_network, home), tuple(files))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Without hidden files, such as the `._` twins that macOS leaves on a memory card."""
+    return sorted(path for path in folder.glob("[!.]*") if path.is_file())
 
 
 def _choose_files(folder: Path, paths: Sequence[Path], offset: bool | None) -> list[tuple[Path, DumpName]]:

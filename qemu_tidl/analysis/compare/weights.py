@@ -67,7 +67,7 @@ def _patches(op: ops.Filter | ops.Scale, source: np.ndarray, zero_point: int, ch
     else:
         left, right, top, bottom = window.borders(planes.shape[1:])
         padded = np.pad(planes, [(0, 0), (top, bottom), (left, right)])
-    views = sliding_window_view(padded, window.extent, (1, 2))  # type: ignore[call-overload]
+    views = sliding_window_view(padded, window.extent, (1, 2))
     return views[:, :: stride[0], :: stride[1], :: window.dilation[0], :: window.dilation[1]].transpose(1, 2, 0, 3, 4)
 
 

@@ -14,6 +14,7 @@ FAMILY = Family(
     renumbers=True,
     gain_advice="The compiler chose another scale for this tensor. Compile with the options of the export, "
     "and look the tensor up in the prototxt that quant_params_proto_path names.",
+    dilation_advice="Check that the model which was compiled gives this convolution its dilation.",
     unknown_advice="Run the same artifacts in TI's host emulation: if that differs from the board, report it to TI; "
     "if not, check the compile options and the firmware version.",
 )

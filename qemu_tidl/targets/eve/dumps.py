@@ -11,6 +11,8 @@ FAMILY = Family(
     renumbers=False,
     gain_advice="The device moves its ranges from frame to frame. Set quantHistoryParam1, quantHistoryParam2 and "
     "quantMargin to 0, or dump its first frame. If the gain stays, the two net files were calibrated differently.",
+    dilation_advice="TI's dense kernel does not support dilation, and the import tool picks it for small maps without "
+    "checking. Import again with conv2dKernelType = 0 for every layer.",
     unknown_advice="Run this layer on the other core (layersGroupId), and a convolution with the sparse kernel "
     "(conv2dKernelType = 0), to see whether the fault follows it.",
 )
