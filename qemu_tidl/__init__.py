@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from qemu_tidl.deploy.export import export
     from qemu_tidl.errors import TidlError
     from qemu_tidl.frontends.loading import load_model
+    from qemu_tidl.frontends.onnx_reader import read_onnx
     from qemu_tidl.frontends.prepare import prepare
     from qemu_tidl.nn.controls import freeze
     from qemu_tidl.runtime.program import Program, load
@@ -32,12 +33,13 @@ _HOMES = {
     "freeze": "nn.controls",
     "load": "runtime.program",
     "load_model": "frontends.loading",
+    "read_onnx": "frontends.onnx_reader",
     "prepare": "frontends.prepare",
 }
 
 __all__ = [
     "History", "Program", "TidlError", "analyze", "calibrate", "check", "compare", "export", "freeze", "load",
-    "load_model", "nn", "prepare", "prune", "targets",
+    "load_model", "nn", "prepare", "prune", "read_onnx", "targets",
 ]  # fmt: skip
 
 

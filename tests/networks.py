@@ -192,5 +192,5 @@ def random_network(seed, target, *, drop_in=False, depth=4, calibrate=True):
     )
     model = nn.Sequential(qt.nn.Input(target=target), model) if drop_in else qt.prepare(model, data, target=target)
     if calibrate:
-        qt.calibrate(model, [data])
+        qt.calibrate(model, [data], methods=())
     return model.eval(), data

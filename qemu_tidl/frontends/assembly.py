@@ -137,7 +137,7 @@ class Assembly:
             if isinstance(module, DeviceModule):
                 return self.sketch.place(name, module, inputs)
             convolved = all(op_name(user) == "conv2d" for user in node.users) and node not in _nodes(self.traced.result)
-            return Lowering(self.sketch, name, value, convolved).lower(function, args, dict(kwargs))
+            return Lowering(self.prepared, self.sketch, name, value, convolved).lower(function, args, dict(kwargs))
         except Refusal as refusal:
             examples = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
             outputs = self.sketch.refuse(name, refusal.problem, refusal.fix, inputs, examples)

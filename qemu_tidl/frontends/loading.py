@@ -17,6 +17,7 @@ from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
 from qemu_tidl.frontends.prepare import prepare
 from qemu_tidl.nn.boundary import TARGET_KEY
+from qemu_tidl.nn.recording import record
 from qemu_tidl.nn.stage import Stage
 from qemu_tidl.targets import Target
 from qemu_tidl.targets.folder import TARGETS
@@ -64,6 +65,8 @@ def load_model(
         raise TidlError(
             f"{checkpoint} does not fit {name}. Use the factory, and the cuts, that it was trained with. {error}"
         ) from None
+    if calibrated:
+        record(model, example, in_float=True).specialize()
     return Loaded(model, example, calibrated)
 
 

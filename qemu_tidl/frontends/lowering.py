@@ -40,6 +40,7 @@ _FIXES = {
 
 @dataclass(frozen=True)
 class Lowering:
+    model: nn.Module
     sketch: Sketch
     name: str
     expected: Any
@@ -159,11 +160,16 @@ class Lowering:
         if training or not isinstance(running_mean, Constant):
             self._refuse("it always normalizes by the batch's statistics", "Let it track running statistics")
         if isinstance(running_mean.owner, nn.modules.batchnorm._BatchNorm):
-            return self.sketch.affine(self.name, Norm(running_mean.owner), input)
+            return self.sketch.affine(self.name, self._norm(running_mean.owner), input)
         scale = Constant(_norm_scale, (running_var, weight, eps))
         return self.sketch.affine(
             self.name, ConstantAffine(scale, Constant(_norm_shift, (running_mean, scale, bias))), input
         )
+
+    def _norm(self, module: nn.modules.batchnorm._BatchNorm) -> Norm:
+        path = next(path for path, candidate in self.model.named_modules() if candidate is module)
+        parent, _, name = path.rpartition(".")
+        return Norm(module, self.model.get_submodule(parent), name)
 
     def _affine(self, x: Activations, scale: Any = 1.0, shift: Any = 0.0) -> Any:
         for term in (scale, shift):

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,18 +11,22 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from qemu_tidl.errors import TidlError
+from qemu_tidl.files import PathLike
 from qemu_tidl.frontends.assembly import Assembly
 from qemu_tidl.frontends.prepared import Prepared
 from qemu_tidl.frontends.tracing import trace
+from qemu_tidl.graph.graph import Graph
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.recording import Recording, as_arguments, evaluating, record
 from qemu_tidl.targets import Eve
 from qemu_tidl.targets.base import Span, Target, refuse_errors
 
+_FEW_LAYERS = 100  # too few to reach a device's limit, whatever is added
+
 
 def prepare(
-    model: nn.Module,
-    example: Tensor | Sequence[Tensor],
+    model: nn.Module | PathLike,
+    example: Tensor | Sequence[Tensor] | None = None,
     *,
     target: Target | None = None,
     host: Sequence[str] = (),
@@ -31,6 +36,7 @@ def prepare(
     """A copy of `model` made of `qt.nn` layers, merged as the device runs them. Calibrate or train it next.
 
     Args:
+        model: a torch module, or the path of an ONNX file, which needs no example.
         example: a batch that the model accepts, or a tuple of one per input. Only its shape counts.
         target: the device; `Eve()` by default.
         host: names of modules to keep in float on the host. One that reads only the model's inputs is
@@ -42,16 +48,22 @@ def prepare(
     Raises:
         TidlError: naming every layer that the device cannot run, and what to do about each.
     """
+    if isinstance(model, str | os.PathLike):
+        from qemu_tidl.frontends.onnx_reader import read_onnx  # onnx takes a while to import
+
+        model, example = read_onnx(model, [] if example is None else [x.shape[1:] for x in as_arguments(example)])
     prepared, recording = convert(
         model, example, target=target, host=host, cut_after=cut_after, input_range=input_range
     )
     refuse_errors(recording.target.violations(recording.graph))
+    if len(recording.graph.layers) > _FEW_LAYERS:
+        refuse_errors(recording.target.violations(_with_conversions(prepared, example, recording)))
     return prepared
 
 
 def convert(
     model: nn.Module,
-    example: Tensor | Sequence[Tensor],
+    example: Tensor | Sequence[Tensor] | None,
     *,
     target: Target | None = None,
     host: Sequence[str] = (),
@@ -64,6 +76,9 @@ def convert(
     if target is not None and not isinstance(target, Target):
         raise TidlError(f"target must be a value such as qt.targets.Eve(); got {target!r}.")
     host, cut_after = ([names] if isinstance(names, str) else list(names) for names in (host, cut_after))
+    # A model from an ONNX file also answers to its nodes' names, which are the ones that messages show.
+    paths = {getattr(module, "source_name", path): path for path, module in model.named_modules()}
+    host, cut_after = ([paths.get(name, name) for name in names] for names in (host, cut_after))
     original, model = model, copy.deepcopy(model)
     if isinstance(model, DeviceModule | nn.modules.batchnorm._BatchNorm):
         model = nn.Sequential(model).train(model.training)
@@ -86,6 +101,17 @@ def convert(
     if expected is not None and not recording.has_refusals:
         _check_equal(expected, recording.result)
     return prepared, recording
+
+
+def _with_conversions(prepared: Prepared, example: Any, in_float: Recording) -> Graph:
+    """The graph with the layers that convert between element types, which only a run in integers adds."""
+    unset = [call for call in in_float.calls if call.stage.range is not None and call.stage.range.diff() < 0]
+    for call in unset:
+        call.stage.range = torch.tensor([0.0 if call.layer.activation.rectifies else -1, 1], device=in_float.device)
+    graph = record(prepared, [argument[:1] for argument in as_arguments(example)]).graph
+    for call in unset:
+        call.stage.forget_calibration()
+    return graph
 
 
 def _float_result(model: nn.Module, arguments: Sequence[Tensor]) -> Any:

@@ -1,5 +1,6 @@
 """What all drop-in layers share."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ class DeviceModule(nn.Module):
     it. Given tensors it returns real values; given `FixedTensor`s, as in a prepared model, it returns those.
     """
 
+    __signature__: inspect.Signature
+
     ranged = True
     """Whether its output has a range of its own."""
 
@@ -32,6 +35,14 @@ class DeviceModule(nn.Module):
     activation = Activation.NONE
     merged_pool: ops.Pool | None = None
     sources: tuple[str, ...] = ()
+
+    def __init_subclass__(cls) -> None:
+        """Show torch's signature in `help` and in editors, in place of `*args, **kwargs`."""
+        super().__init_subclass__()
+        original = next(base for base in cls.__mro__ if base.__module__.startswith("torch.nn."))
+        if original is not nn.Module:
+            keyword = inspect.Parameter("target", inspect.Parameter.KEYWORD_ONLY, default=None)
+            cls.__signature__ = inspect.Signature([*inspect.signature(original).parameters.values(), keyword])
 
     def __init__(self, *args: Any, target: Target | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

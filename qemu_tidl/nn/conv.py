@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qemu_tidl.fixed.arrays import swap_channel_axes
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.graph.window import Borders, Pair, Window
@@ -15,7 +16,6 @@ from qemu_tidl.nn.carrier import pair
 from qemu_tidl.nn.fixed_tensor import FixedTensor
 from qemu_tidl.nn.folding import Norm, Source
 from qemu_tidl.nn.stage import Stage
-from qemu_tidl.runtime.operations import swap_channel_axes
 
 UPSAMPLING_WINDOW = Window((4, 4), (2, 2), (1, 1))
 """The one deconvolution that TI's files show."""
@@ -146,7 +146,7 @@ class _WithBatchNorm(DeviceModule):
         self.bn = nn.BatchNorm2d(
             self.out_channels, eps, momentum, device=kwargs.get("device"), dtype=kwargs.get("dtype")
         )
-        self.steps = (Norm(self.bn),)
+        self.steps = (Norm(self.bn, self, "bn"),)
 
 
 class ConvReLU2d(Conv2d):

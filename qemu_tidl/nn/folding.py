@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +28,14 @@ class Affine(Protocol):
 class Norm:
     """A BatchNorm module, wherever in the model it is registered."""
 
-    module: nn.modules.batchnorm._BatchNorm
+    original: nn.modules.batchnorm._BatchNorm
+    parent: nn.Module | None = None
+    name: str = ""
+    """Looked up on every use, so that `SyncBatchNorm.convert_sync_batchnorm` can replace the module."""
+
+    @property
+    def module(self) -> Any:
+        return self.original if self.parent is None else self.parent._modules[self.name]
 
     def __post_init__(self) -> None:
         if self.module.running_mean is None:
@@ -69,6 +76,8 @@ class Norm:
         weight = torch.ones_like(module.running_mean) if module.weight is None else module.weight
         bias = torch.zeros_like(weight) if module.bias is None else module.bias
         affine = weight * gain, bias * gain + offset if offset else bias * gain
+        if isinstance(module, nn.SyncBatchNorm) and track:
+            return module(x) * torch.as_tensor(gain).to(x).reshape(-1, 1, 1) + offset
         if not track:
             return F.batch_norm(x, None, None, *affine, True, 0.0, module.eps)
         module.num_batches_tracked.add_(1)

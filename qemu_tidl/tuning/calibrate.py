@@ -76,11 +76,11 @@ def _improve(
 ) -> None:
     if "equalization" in methods and any(call.source.weight is not None for call in in_float.calls):
         kernels = {call.layer.name: call.kernel for call in record(model, frame).calls if call.kernel}
-        _set_ranges(in_float, survey, equalize(in_float, kernels, survey.extremes, sensitivities(in_float)))
+        _set_ranges(in_float, survey, equalize(in_float, kernels, survey, sensitivities(in_float)))
     if set(methods) - {"equalization"}:
         exact = record(model, frame)
         inputs = dict(zip(exact.graph.inputs, entering, strict=True))
-        refine(exact, progress_bar(exact.calls, "Correcting layers", progress), inputs, methods)
+        refine(exact, progress_bar(exact.calls, "Correcting layers", progress), inputs, survey, methods)
 
 
 def _set_ranges(recording: Recording, survey: Survey, gains: dict[str, Tensor]) -> None:

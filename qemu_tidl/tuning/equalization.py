@@ -16,6 +16,7 @@ from qemu_tidl.nn.recording import Recording
 from qemu_tidl.targets.base import Kernel
 from qemu_tidl.tuning.channels import PINNED, absorbs_gains, channel_classes
 from qemu_tidl.tuning.sensitivity import Sensitivity
+from qemu_tidl.tuning.survey import Survey
 
 _STEPS, _RATE = 80, 0.12
 _MAX_LOG_GAIN = 4.0
@@ -50,7 +51,7 @@ class _Term:
 
 
 def equalize(
-    recording: Recording, kernels: dict[str, Kernel], extremes: dict[str, Tensor], sensitivity: dict[str, Sensitivity]
+    recording: Recording, kernels: dict[str, Kernel], survey: Survey, sensitivity: dict[str, Sensitivity]
 ) -> dict[str, Tensor]:
     """Set the stages' gains, and return by layer name the gain on each output channel."""
     classes = {data_id: torch.from_numpy(channels) for data_id, channels in channel_classes(recording).items()}
@@ -61,13 +62,11 @@ def equalize(
     terms = []
     for call in recording.calls:
         layer, outputs = call.layer, classes[call.layer.outputs[0]]
-        if layer.name not in sensitivity or layer.name not in extremes:
+        if layer.name not in sensitivity or layer.name not in survey.extremes:
             continue
-        peaks, kernel = extremes[layer.name].abs().amax(0).cpu(), kernels[layer.name]
+        peaks, kernel = _likely_peaks(survey, layer.name), kernels[layer.name]
         weights = _log_floored(sensitivity[layer.name].gain.cpu())
-        terms.append(
-            _Term(outputs, weights, _log_floored(peaks) - np.log(kernel.output.high), outputs, torch.tensor(PINNED))
-        )
+        terms.append(_Term(outputs, weights, peaks.log() - np.log(kernel.output.high), outputs, torch.tensor(PINNED)))
         if absorbs_gains(call) and len(outputs) == len(kernel.weight):
             weight = call.stage.parameters_of(layer, call.source, recording.device).weight
             assert weight is not None
@@ -78,7 +77,7 @@ def equalize(
                 )
             )
         if layer.activation is Activation.RELU6:  # the cap does not scale, so no channel may come to meet it anew
-            room = (6 / (_RELU6_HEADROOM * _log_floored(peaks).exp())).log().clamp(min=0)
+            room = (6 / (_RELU6_HEADROOM * peaks)).log().clamp(min=0)
             high.scatter_reduce_(0, outputs, room, "amin")
             low[outputs[room == 0]] = 0
     low[PINNED] = high[PINNED] = 0
@@ -89,6 +88,13 @@ def equalize(
             call.stage.input_gain = gains[inputs] if inputs.any() else None
             call.stage.output_gain = gains[outputs] if outputs.any() else None
     return {layer.name: gains[classes[layer.outputs[0]]] for layer in recording.graph.layers}
+
+
+def _likely_peaks(survey: Survey, name: str) -> Tensor:
+    """Each channel's peak, raised toward the larger ones by as much as the samples leave it in doubt."""
+    logs = _log_floored(survey.extremes[name].abs().amax(0).cpu())
+    doubt = min(1.0, survey.spread(name) ** 2 / (float(logs.var(correction=0)) + 1e-6))
+    return torch.maximum(logs, logs.lerp(logs.quantile(0.9), doubt)).exp()
 
 
 def _log_floored(values: Tensor) -> Tensor:

@@ -13,12 +13,14 @@ from qemu_tidl.runtime.operations import activate, float_sums, merged_pool_in_fl
 from qemu_tidl.tuning.clipping import best_share
 from qemu_tidl.tuning.rounding import is_learnable, weight_shift
 from qemu_tidl.tuning.sensitivity import score_tensors
-from qemu_tidl.tuning.survey import by_channel
+from qemu_tidl.tuning.survey import Survey, by_channel
 
 _CHUNK = 16  # frames
 
 
-def refine(recording: Recording, calls: Iterable[Call], inputs: dict[int, Tensor], methods: Collection[str]) -> None:
+def refine(
+    recording: Recording, calls: Iterable[Call], inputs: dict[int, Tensor], survey: Survey, methods: Collection[str]
+) -> None:
     """`recording` is the device's graph, `calls` its layers in order, and `inputs` real frames by data id."""
     graph, device = recording.graph, recording.device
     stages = [call.stage for call in recording.calls]
@@ -40,7 +42,7 @@ def refine(recording: Recording, calls: Iterable[Call], inputs: dict[int, Tensor
             sums = float_sums(layer, parameters, x_float)
             activated = activate(layer, parameters, sums)
             if "clipping" in methods and first not in unclipped:
-                _clip(call, activated, recording.tensors[first].format.peak)
+                _clip(call, activated, recording.tensors[first].format.peak, survey.spread(layer.name))
             if "rounding" in methods and parameters.weight is not None and is_learnable(layer.op, x_float[0]):
                 kernel = stage.bound(layer, x, call.source, call.span)[1].kernel
                 stage.weight_shift = weight_shift(layer.op, parameters.weight, kernel, x[0])
@@ -67,16 +69,17 @@ def reaching_outputs(recording: Recording) -> set[int]:
     return found
 
 
-def _clip(call: Call, values: Tensor, levels: int) -> None:
+def _clip(call: Call, values: Tensor, levels: int, spread: float) -> None:
     stage = call.stage
     assert stage.range is not None
     reach = float(stage.range.abs().max())
     magnitudes = values.abs()
     peaks = torch.stack([part.amax() for part in magnitudes.split(_CHUNK)])
-    reach *= best_share(magnitudes, reach, levels)
-    stage.range.clamp_(-reach, reach)
+    share = best_share(magnitudes, reach, levels, spread)
+    reach *= share
+    stage.range.mul_(max(share, 1.0)).clamp_(-reach, reach).clamp_(*call.layer.activation.bounds)
     # Training sees one batch at a time, whose extremes are nearer than those of all the samples.
-    stage.clip.fill_(min(1.0, reach / (float(peaks.mean()) + 1e-30)))
+    stage.clip.fill_(min(1.0, reach / float(peaks.mean())) if reach else 1.0)
 
 
 def _correct_bias(call: Call, x: list[FixedTensor], wanted: Tensor) -> None:

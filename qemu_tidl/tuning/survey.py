@@ -35,6 +35,7 @@ class Survey:
         """By layer name, 2 x C: each channel's lowest and highest value, before any merged pool."""
         self.whole_inputs: dict[str, bool] = {}
         """By input name, whether all its values were whole numbers."""
+        self._peaks: dict[str, list[Tensor]] = {}
         self._kept: list[tuple[Tensor, ...]] = []
         self._stride = 1
         for index, chunk in enumerate(chunks):
@@ -43,9 +44,18 @@ class Survey:
             self._keep(index, chunk, recording)
 
     def frames(self) -> tuple[list[Tensor], list[Tensor]]:
-        """An even selection of the frames that have the first one's size: as the model, and as the device, gets them."""
+        """An even selection of the frames of the first one's size: as the model gets them, and as the device does."""
         tensors = [torch.cat(parts) for parts in zip(*self._kept, strict=True)]
         return tensors[: self._arguments], tensors[self._arguments :]
+
+    def spread(self, name: str) -> float:
+        """How far a channel's peak on other data may be from its peak here, as a standard deviation of the logarithm.
+
+        The two halves of the samples tell. It is small in early layers, and large where channels stand for classes.
+        """
+        first, second = (half.amax(0) for half in torch.cat(self._peaks[name]).tensor_split(2))
+        floor = 0.05 * (first + second).mean() + 1e-30
+        return float(((first + floor) / (second + floor)).log().square().mean().sqrt())
 
     @torch.no_grad()
     def _measure(self, recording: Recording) -> None:
@@ -58,7 +68,9 @@ class Survey:
                     replace(layer, pool=None), parameters, [recording.tensors[layer.inputs[0]].values]
                 )
             values = by_channel(values, tensor.rank)
-            seen = torch.stack([values.amin((0, 2, 3)), values.amax((0, 2, 3))])
+            lows, highs = values.amin((2, 3)), values.amax((2, 3))
+            self._peaks.setdefault(layer.name, []).append(torch.maximum(-lows, highs))
+            seen = torch.stack([lows.amin(0), highs.amax(0)])
             if not seen.isfinite().all():
                 raise TidlError(
                     f"'{layer.name}' has NaN or infinite values on the sample data. Check the data and the weights."

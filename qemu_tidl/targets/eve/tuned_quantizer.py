@@ -14,7 +14,7 @@ from qemu_tidl.fixed.rounding import clamp
 from qemu_tidl.targets.base import Span
 from qemu_tidl.targets.eve.arithmetic import SHIFT, accumulation, bias_factor, multiplier_for, q_of, top_of
 from qemu_tidl.targets.eve.quantizer import Request, q_for, smallest_divisor
-from qemu_tidl.targets.eve.record import INT32_MAX, MAX_BIAS_FACTOR, Codes, EveRecord
+from qemu_tidl.targets.eve.record import INT32_MAX, MAX_BIAS_FACTOR, MAX_Q, Codes, EveRecord
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +25,7 @@ _MIN_MULTIPLIER = 16
 _USUAL_BIAS_FACTOR = MAX_BIAS_FACTOR // 2
 _LARGE_BIAS_FACTOR = MAX_BIAS_FACTOR * 49 // 50
 _BIAS_STEPS_PER_LEVEL = 32
+_ROOMY_Q = MAX_Q * 49 // 50  # each Concat behind a layer raises Q by 0.4%
 # Below this, rounding the divisor down would cost few-bit weights too many of their levels.
 _COARSE_DIVISOR = 32
 
@@ -35,7 +36,7 @@ def quantize(request: Request) -> EveRecord:
         return _unweighted(request)
     top, input_format = top_of(request.signed), request.inputs[0].format
     input_q, finest = q_of(input_format), _finest_weight_q(request)
-    output_q = q_for(top, request.reach)
+    output_q = min(q_for(top, request.reach), _ROOMY_Q)
     divisor = _whole_divisor(input_q * finest / (256 * output_q))
     # Where the divisor was rounded up, the output gives up levels so that the weights still fit.
     output_q = clamp(floor(input_q * finest / (256 * divisor) + 1e-6), 1, output_q)
@@ -101,7 +102,7 @@ def _unweighted(request: Request) -> EveRecord:
     # Sums, maxima and products of unsigned tensors need no sign bit.
     signed = request.signed and any(operand.format.signed for operand in request.inputs)
     top, sums = top_of(signed), accumulation(request.layer.op, request.inputs)
-    divisor = max(ceil(request.reach * sums.true_scale / top), smallest_divisor(sums.q))
+    divisor = max(ceil(request.reach * sums.true_scale / top), smallest_divisor(sums.q * MAX_Q // _ROOMY_Q))
     if 256 < divisor <= 1 << SHIFT:
         divisor = (1 << SHIFT) // ((1 << SHIFT) // divisor)
     return EveRecord(signed, request.accumulator_range(top * divisor))
