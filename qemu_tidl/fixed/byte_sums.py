@@ -45,7 +45,10 @@ class _PackedConv:
 
 
 class ByteSum:
-    """`conv(x, main) + factor * conv(x, rest)`, where both weights fit int8 and both sums fit float32."""
+    """`conv(x, main) + factor * conv(x, rest)`, where both weights fit int8.
+
+    The kernels add in int32 and return float32. So a sum is exact if it cannot reach 2^24, or is seen not to.
+    """
 
     def __init__(self, main: Tensor, rest: Tensor | None, factor: float, geometry: Geometry, format: Format) -> None:
         zero_point = format.zero_point + _SIGN_BIT * format.signed
@@ -57,20 +60,29 @@ class ByteSum:
             exact_factor = int(abs(factor)).bit_count() == 1
             self.bound = max(self.bound, partial_sum_bound(rest, format) * (1 if exact_factor else abs(factor)))
 
-    def __call__(self, values: Tensor, bias: Tensor | None, wide: bool) -> Tensor:
-        """Accumulators that are exact below 2^24 and, if `wide`, beyond."""
-        if self._format.signed:
-            x = values.to(torch.int8).view(torch.uint8) ^ _SIGN_BIT
-        else:
-            x = values.to(torch.uint8)
+    def __call__(self, values: Tensor, bias: Tensor | None, bias_peak: float, wide: bool) -> Tensor | None:
+        """Accumulators that are exact below 2^24 and, if `wide`, beyond. None if this frame's may not be."""
+        is_proven = self.bound + bias_peak < FLOAT32_EXACT
+        # A zero point's share may be taken off in float32, where no look at the result would show its rounding.
+        if not is_proven and (self._format.signed or self._format.zero_point or self.bound >= 2**31):
+            return None
+        x = values.to(torch.int8).view(torch.uint8) ^ _SIGN_BIT if self._format.signed else values.to(torch.uint8)
         x = x.contiguous(memory_format=torch.channels_last)
         sums = self._main(x, bias)
+        if not is_proven and _peak(sums) + bias_peak >= FLOAT32_EXACT:
+            return None
         if self._rest is None:
             return sums
         sums, rest = sums.double() if wide else sums, self._rest(x, None).permute(0, 2, 3, 1)
+        if not is_proven and _peak(rest) * abs(self._factor) >= FLOAT32_EXACT:
+            return None
         # One value of `rest` serves either one output channel or a whole group.
         sums.permute(0, 2, 3, 1).unflatten(3, (rest.shape[3], -1)).add_(rest.unsqueeze(4), alpha=self._factor)
         return sums
+
+
+def _peak(sums: Tensor) -> float:
+    return max(-float(sums.amin()), float(sums.amax()))
 
 
 def byte_sum(weight: Tensor, geometry: Geometry, format: Format) -> ByteSum | None:
@@ -89,7 +101,7 @@ def byte_sum(weight: Tensor, geometry: Geometry, format: Format) -> ByteSum | No
         if (not candidate or candidate.bound >= FLOAT32_EXACT) and max(-low, high) < 127 << 6:
             upper, lower = split(weight, 6)
             candidate = ByteSum(lower, upper, 64, geometry, format)
-    return candidate if candidate and candidate.bound < FLOAT32_EXACT else None
+    return candidate
 
 
 @cache
@@ -106,7 +118,8 @@ def int8_is_exact() -> bool:
             extremes(-128, 127, 32, channels // groups, kernel, kernel),
         )
         expected = F.conv2d(x.double(), weight.double(), None, 1, geometry.padding, 1, groups)
-        return torch.equal(ByteSum(weight, None, 0, geometry, format)(x, None, False).double(), expected)
+        sums = ByteSum(weight, None, 0, geometry, format)(x, None, 0, False)
+        return sums is not None and torch.equal(sums.double(), expected)
 
     cases = [(32, 1, 1, False), (3, 3, 1, True), (32, 3, 4, False), (32, 3, 32, True)]
     try:

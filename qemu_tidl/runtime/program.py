@@ -60,24 +60,29 @@ class Program:
         """A program whose ranges are those of this frame's accumulators, as TI's import tool stores them."""
         network, target = self.network, self.network.target
         formats: dict[int, Format] = {}
-        records = []
+        records, steps = [], []
         with torch.inference_mode(), without_autocast(_CPU):
             values = self._inputs(frame)
             for layer, record in zip(self.graph.layers, network.records, strict=True):
                 operands, inputs = (network.operands(layer, formats), [values[data_id] for data_id in layer.inputs])
+                probe = None
                 with blame(f"layer '{layer.name}'"):
                     if ops.accumulates(layer.op):
                         record = target.calibrated(layer, operands, record, None)
                         probe = Step(layer, target.kernel(layer, operands, record), operands)
                         sums = probe.accumulate(inputs, wide=True)
                         record = target.calibrated(layer, operands, record, probe.extremes(sums))
-                    step = Step(layer, target.kernel(layer, operands, record), operands)
+                    weights = probe.weights if probe else None
+                    step = Step(layer, target.kernel(layer, operands, record), operands, weights=weights)
                 if layer.inputs:
                     outputs = (step.finish(sums),) if ops.accumulates(layer.op) else step(inputs)
                     values.update(zip(layer.outputs, outputs, strict=True))
                 formats.update(dict.fromkeys(layer.outputs, step.kernel.output))
                 records.append(record)
-        return Program(replace(network, records=tuple(records)))
+                steps.append(step)
+        program = Program(replace(network, records=tuple(records)))
+        program._steps = steps  # their weights are prepared already
+        return program
 
     def save(self, *paths: PathLike) -> None:
         """Write the network's files: for `eve`, the net file and then the parameter file."""
@@ -117,6 +122,11 @@ class Stream:
         """Go back to the stored ranges, as a device does when it is set up again."""
         self.frames_seen = 0
         self._records = list(self.program.network.records)
+
+    @property
+    def network(self) -> Network:
+        """With the ranges as they stand now."""
+        return replace(self.program.network, records=tuple(self._records))
 
     def run(self, frame: Frame) -> Trace:
         network, moving = self.program.network, self.history != History()

@@ -56,8 +56,8 @@ class Weights:
 
     def sums(self, x: Tensor, bias: Tensor | None, bias_peak: float, wide: bool) -> Tensor:
         fast = None if x.requires_grad or (bias is not None and bias.requires_grad) else self._in_bytes
-        if fast and fast.bound + bias_peak < FLOAT32_EXACT:
-            return fast(x, bias, wide)
+        if fast and (sums := fast(x, bias, bias_peak, wide)) is not None:
+            return sums
         return self._in_floats(x, bias, bias_peak, wide)
 
 
@@ -100,7 +100,11 @@ class Step:
     def accumulate(self, inputs: Sequence[Tensor], wide: bool = False) -> Tensor:
         """The accumulators, before ReLU. Beyond 2^24, where outputs saturate, they are exact only if `wide`."""
         kernel, wide = self.kernel, wide or self._needs_float64
-        if self.weights:
+        if self.weights and self._bias is not None and self._bias_peak >= FLOAT32_EXACT / 4:
+            # One faint channel's large bias would otherwise push all the sums into float64.
+            sums = self.weights.sums(inputs[0], None, 0, wide=True).double()
+            sums = sums.add_(self._along_outputs(self._bias, sums.dtype, sums))
+        elif self.weights:
             sums = self.weights.sums(inputs[0], self._bias, self._bias_peak, wide)
         elif kernel.weight is not None:
             sums = linear(self.layer.op, centred(inputs[0], self.formats[0]), kernel.weight, self._bias)

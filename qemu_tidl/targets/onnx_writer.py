@@ -95,7 +95,7 @@ class Writer:
         op, size = layer.op, self.graph.shapes[layer.inputs[0]][1:]
         match op:
             case ops.Weighted():
-                return self._weighted(layer, op, inputs[0], parameters)
+                return self._weighted(layer, op, inputs[0], parameters, self.ranks[layer.outputs[0]] == 2)
             case ops.Pool():
                 return self._pool(layer, op, inputs[0], size)
             case ops.GlobalPool():
@@ -115,14 +115,14 @@ class Writer:
         assert isinstance(op, ops.Flatten | ops.Softmax)
         return self._node(layer, type(op).__name__, inputs, axis=1)
 
-    def _weighted(self, layer: Layer, op: ops.Weighted, x: str, parameters: Parameters) -> str:
-        weight, bias, _ = parameters
-        assert weight is not None
+    def _weighted(self, layer: Layer, op: ops.Weighted, x: str, parameters: Parameters, flat: bool = False) -> str:
+        weight: Array = parameters.weight
+        bias: Array = parameters.bias
         if isinstance(op, ops.Deconv):
             weight = swap_channel_axes(weight, op.groups)
         if bias is None and not isinstance(op, ops.Filter):
             bias = np.zeros(len(weight), np.float32)
-        if isinstance(op, ops.Scale) and self._scale_is_flat(layer):
+        if isinstance(op, ops.Scale) and flat:
             scaled = self._node(layer, "Mul", [x, self._constant(layer, "weight", weight)])
             return self._node(layer, "Add", [scaled, self._constant(layer, "bias", bias)])
         inputs = [
@@ -138,9 +138,6 @@ class Writer:
             self._constant(layer, role, np.full(len(weight), n, np.float32)) for role, n in (("mean", 0), ("var", 1))
         ]
         return self._node(layer, "BatchNormalization", inputs + statistics, epsilon=0.0)
-
-    def _scale_is_flat(self, layer: Layer) -> bool:
-        return self.ranks[layer.outputs[0]] == 2
 
     def _filter(self, layer: Layer, op: ops.Filter, inputs: list[str]) -> str:
         window, kind = op.window, "Conv" if isinstance(op, ops.Conv) else "ConvTranspose"

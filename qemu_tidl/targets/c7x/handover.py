@@ -11,13 +11,25 @@ from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.targets.base import Network, Span
 from qemu_tidl.targets.c7x import multiplier_path, shift_path
-from qemu_tidl.targets.c7x.record import C7xRecord, Coded, Given, Job, Options, Peaks, Quantizer, Range, Role, f32
+from qemu_tidl.targets.c7x.record import (
+    C7xRecord,
+    Coded,
+    Given,
+    Job,
+    Options,
+    Peaks,
+    Quantizer,
+    Range,
+    Role,
+    f32,
+    values_of,
+)
 
 _LEAST_REACH = 2.0**-16
 _LEAST_GAIN = 2.0**-21
 """Below it, all of a channel's weights together move its output by a small fraction of a level."""
-_MOST_SHIFT = 23
-"""Keeps the product of an accumulator and its multiplier within 32 bits wherever the output does not saturate."""
+_MOST_STRETCH = 3
+"""How many bits the weights may give up for a bias."""
 _NUDGE = 1 + 2.0**-18
 
 
@@ -32,7 +44,7 @@ def arranged(job: Job, activation: Activation, span: Span) -> Job:
         return job
     if job.role.multiplies:
         return _snapped(job) if as_qdq else job
-    return _with_whole_bias_factor(_off_the_edge(job))
+    return _with_room_for_bias(_off_the_edge(job)) if job.options.scale_type == 1 else _with_whole_bias_factor(job)
 
 
 def _usable(job: Job, activation: Activation, span: Span) -> Span:
@@ -105,11 +117,7 @@ def _snapped(job: Job) -> Job:
     wanted = job.peaks.weight.astype(np.float64) / (127 * per_gain)
     least = max(_LEAST_GAIN, float(job.peaks.bias) * output.inverse_scale / 2**29)
     least = 2.0 ** math.ceil(math.log2(least))
-    # Where the shift runs out the grid is coarse; rounding it down keeps the largest weight on 127.
-    coarse = np.floor(wanted * 2.0**_MOST_SHIFT) * 2.0**-_MOST_SHIFT
-    multiplier, shift = multiplier_path.fit(
-        np.maximum(np.where(wanted < 2.0 ** (7 - _MOST_SHIFT), coarse, wanted), least)
-    )
+    multiplier, shift = multiplier_path.fit(np.maximum(wanted, least))
     step = (np.ldexp(multiplier, -shift) * per_gain).astype(f32)
     codes = times_rows(given.weight, 1 / step).round().clip(-127, 127)
     if (is_faint := job.peaks.weight / step < 126.501).any():
@@ -125,15 +133,39 @@ def _snapped(job: Job) -> Job:
 
 def _off_the_edge(job: Job) -> Job:
     """A weight of exactly 2^n, as in a layer that only copies, would saturate. A hair more takes the next grid."""
-    if job.options.scale_type != 1 or job.given.slope is not None or math.frexp(job.peaks.weight.max())[0] != 0.5:
+    if job.given.slope is not None or math.frexp(job.peaks.weight.max())[0] != 0.5:
         return job
     peaks = job.peaks._replace(weight=job.peaks.weight * f32(_NUDGE))
-    return replace(job, given=replace(job.given, weight=job.given.weight * _NUDGE), peaks=peaks)
+    return replace(job, given=replace(job.given, weight=values_of(job.given.weight) * _NUDGE), peaks=peaks)
+
+
+def _with_room_for_bias(job: Job) -> Job:
+    """The device adds at most what the largest weight makes of the largest input, and cuts a larger bias off.
+
+    Only a coarser grid makes room, and the compiler takes that from the largest weight. So this stretches that one
+    weight, which costs one input's share of one channel, where the lost bias would shift whole channels.
+    """
+    peak = job.peaks.weight.max()
+    if not isinstance(job.op, ops.Filter) or min(peak, job.peaks.bias) < shift_path.NEGLIGIBLE:
+        return job
+    top, weight_scale = 1 << job.bits - 1, shift_path.parameter_scales(job)[0]
+    most = shift_path.bias_unit(job.bits, job.inputs[0].format.signed) * top
+    excess = float(job.peaks.bias * weight_scale * job.scales[0]) / most
+    if excess <= 1.05:
+        return job
+    halvings = min(math.ceil(math.log2(excess / 1.05)), _MOST_STRETCH)
+    stretched = f32(top / shift_path.fullest_scale(peak, job.bits, 1) * 2.0 ** (halvings - 1) * _NUDGE)
+    weight = values_of(job.given.weight)
+    flat = weight.flatten()
+    largest = flat.abs().argmax(0, keepdim=True)
+    weight = flat.scatter(0, largest, flat.gather(0, largest).sign() * float(stretched)).view(weight.shape)
+    peaks = job.peaks._replace(weight=np.array([stretched]))
+    return replace(job, given=replace(job.given, weight=weight), peaks=peaks)
 
 
 def _with_whole_bias_factor(job: Job) -> Job:
     """The device drops the fraction of the factor on its bias, up to half of the bias. Leave it none to drop."""
-    if job.options.scale_type == 1 or job.given.bias is None or job.peaks.bias < shift_path.NEGLIGIBLE:
+    if job.peaks.bias < shift_path.NEGLIGIBLE:
         return job
     weight_scale, bias_scale = shift_path.parameter_scales(job)
     factor = float(weight_scale * job.scales[0] / bias_scale)
@@ -141,7 +173,7 @@ def _with_whole_bias_factor(job: Job) -> Job:
         return job
     change = float(f32(round(factor) * _NUDGE / factor))
     peaks = job.peaks._replace(bias=job.peaks.bias * f32(change))
-    return replace(job, given=replace(job.given, bias=job.given.bias * change), peaks=peaks)
+    return replace(job, given=replace(job.given, bias=values_of(job.given.bias) * change), peaks=peaks)
 
 
 def against_headroom(network: Network, options: Options) -> Network:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from qemu_tidl.graph import ops
-from qemu_tidl.graph.graph import Graph, Layer
+from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.targets.base import Evidence, Finding, Network
 from qemu_tidl.targets.c7x import shift_path
 from qemu_tidl.targets.c7x.record import C7xRecord
@@ -131,6 +131,12 @@ def _hazards(network: Network, layer: Layer, record: C7xRecord) -> Iterator[_Bre
     if kernel.evidence is Evidence.GUESS and ops.accumulates(layer.op):
         problem = "it changes width on the multiplier path, where the device's integers are not known"
         yield "warning", "mixed-precision", problem, "Use scale_type=1, or one width for all layers"
+    if not record.multiplies and ops.accumulates(layer.op) and any(format.zero_point for format in formats):
+        problem = "its input has a zero point, which a Concat took over from its own inputs and this layer cannot read"
+        yield "error", "zero-point", problem, "Put a convolution between them, or use scale_type=1"
+    if layer.activation is Activation.RELU6 and kernel.output.span[1] > 8.1:
+        problem = f"its input is so coarse that its ReLU6 cuts off at {kernel.output.span[1]:.3g}"
+        yield "warning", "relu6-bound", problem, "Scale its input down, or use a ReLU"
     if "bias_scale" in record.stored and kernel.bias is not None:
         bits = max(kernel.output.bits, formats[0].bits)
         most = shift_path.bias_unit(bits, formats[0].signed) << bits - 1
@@ -139,4 +145,4 @@ def _hazards(network: Network, layer: Layer, record: C7xRecord) -> Iterator[_Bre
             problem = (
                 f"its bias is {wanted / most:.3g} times what the device can add, an error of up to {lost:.0f} levels"
             )
-            yield "warning", "bias-saturates", problem, "Fine-tune, or put this layer in layers_16bit"
+            yield "warning", "bias-saturates", problem, "Put this layer in layers_16bit, or fine-tune after qt.freeze"

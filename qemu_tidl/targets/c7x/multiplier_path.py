@@ -143,7 +143,7 @@ def _sum(job: Job, output: Format) -> C7xRecord:
     ratios = [f32(output.inverse_scale) / scale for scale in job.scales]
     unit = max(ratios) / f32(1 << job.bits - 2)
     shift = max(0, min(_MOST_SHIFT, 8 - math.frexp(unit)[1]))
-    shift -= shift > 0 and unit * f32(2.0**shift) > 255
+    shift -= bool(shift > 0 and unit * f32(2.0**shift) > 255)
     multiplier = min(max(int(rounded_away(unit * f32(2.0**shift))), 1), 255)
     gain, zeros = f32(multiplier / 2.0**shift), [operand.format.zero_point for operand in job.inputs]
     gains = tuple(int(rounded_away(min(ratio / gain, f32((1 << job.bits - 1) - 1)))) for ratio in ratios)

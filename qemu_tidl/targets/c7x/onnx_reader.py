@@ -46,7 +46,7 @@ class _Reader:
             pairs.append(
                 (
                     Layer(value.name, op, (), (self.ids[value.name],)),
-                    Given(self._bounds(run, value.name + INTEGER_SIDE)),
+                    Given(self._bounds(run, value.name)),
                 )
             )
         pairs += map(self._layer, self._runs(nodes))
@@ -74,7 +74,8 @@ class _Reader:
         main, *rest = (node for node in run if node.op_type not in _WRAPPERS)
         op, given = self._op(main, results[0]), self._parameters(main, results[0])
         if isinstance(op, ops.Conv) and self._is_flat(results[0]):
-            op, shape = ops.Dense(op.in_channels, op.out_channels), (op.out_channels, op.in_channels)
+            shape = op.weight_shape[:2]
+            op = ops.Dense(shape[1], shape[0])
             weight = given.weight
             given = replace(
                 given,
@@ -86,7 +87,7 @@ class _Reader:
         if (last := [main, *rest][-1]).op_type == "PRelu":
             given, activation = replace(given, slope=self.constants[last.input[1]].ravel()), Activation.PRELU
         if has_range(op):
-            given = replace(given, bounds=self._bounds(run, results[0]))
+            given = replace(given, bounds=self._bounds(run, last.output[0]))
             if isinstance(op, ops.Weighted | ops.Eltwise) and given.range.clips and given.range.low == 0:
                 activation = Activation.RELU
         name = results[0] if len(results) == 1 else results[0].removesuffix("[0]")
@@ -101,7 +102,7 @@ class _Reader:
                     if node.op_type == "Clip"
                     else Quantizer(first, int(second), second.dtype == np.int8)
                 )
-        return self.ranges[name]
+        return self.ranges.get(name + INTEGER_SIDE) or self.ranges[name]
 
     def _parameters(self, node: onnx.NodeProto, result: str) -> Given:
         if node.op_type == "PRelu":
@@ -166,4 +167,4 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
 
 def _window(attributes: dict[str, Any]) -> Window:
     pairs = (tuple(attributes.get(name, (1, 1))[:2]) for name in ("kernel_shape", "strides", "pads", "dilations"))
-    return Window(*pairs, rounding="ceil" if attributes.get("ceil_mode") else "floor")  # type: ignore[misc]
+    return Window(*pairs, rounding="ceil" if attributes.get("ceil_mode") else "floor")  # type: ignore[misc, arg-type]

@@ -10,7 +10,8 @@ from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
 from qemu_tidl.graph.window import Pair
 from qemu_tidl.targets.base import Network, Parameters
-from qemu_tidl.targets.c7x.record import C7xRecord, Coded, Given, Quantizer, as_convolution, f32
+from qemu_tidl.targets.c7x import naming
+from qemu_tidl.targets.c7x.record import C7xRecord, Coded, Given, Quantizer, as_convolution, f32, values_of
 from qemu_tidl.targets.onnx_writer import Writer
 
 
@@ -18,20 +19,13 @@ def encode(network: Network, as_qdq: bool) -> bytes:
     return _CompilerWriter(network.graph, as_qdq).model(network.records).SerializeToString()
 
 
-def _ranks(graph: Graph) -> dict[int, int]:
-    ranks: dict[int, int] = {}
-    for layer in graph.layers:
-        is_flat = isinstance(layer.op, ops.Dense | ops.Flatten) or getattr(layer.op, "flat", False)
-        ranks.update(dict.fromkeys(layer.outputs, 2 if is_flat else ranks[layer.inputs[0]] if layer.inputs else 4))
-    return ranks
-
-
 class _CompilerWriter(Writer):
     opset, ir_version = 13, 7
     purpose = "For TI's compiler, with compile_options.json. Elsewhere its results are only close to the device's."
 
     def __init__(self, graph: Graph, as_qdq: bool) -> None:
-        super().__init__(graph, _ranks(graph))
+        self.flat = naming.flat_tensors(graph)
+        super().__init__(graph, {data_id: 2 if data_id in self.flat else 4 for data_id in graph.shapes})
         self.as_qdq = as_qdq
         self.quantizers: dict[int, Quantizer] = {}
         self.quantized_inputs: dict[int, str] = {}
@@ -40,34 +34,31 @@ class _CompilerWriter(Writer):
         first, given, quantizer = len(self.nodes), record.given, self._quantizer(layer, record)
         if isinstance(layer.op, ops.Input):
             if quantizer:
-                self.quantized_inputs[layer.outputs[0]] = self._qdq(
-                    layer, self.graph.tensor_name(layer.outputs[0]), quantizer
-                )
+                self.quantized_inputs[layer.outputs[0]] = self._qdq(layer, layer.name, quantizer)
             return
         inputs = [self.quantized_inputs.get(i) or self.graph.tensor_name(i) for i in layer.inputs]
-        # The compiler's convolutions and BatchNorms work on maps.
-        as_map = isinstance(layer.op, ops.Weighted) and self.ranks[layer.outputs[0]] == 2
-        if as_map:
-            size = prod(self.graph.shapes[layer.inputs[0]])
-            inputs = [
-                self._reshape(layer, inputs[0], (1, size, 1, 1) if isinstance(layer.op, ops.Dense) else (1, 1, 1, size))
-            ]
-        x = (
-            self._with_parameters(layer, inputs[0], given)
-            if given.weight is not None
-            else self._op(layer, inputs, Parameters())
-        )
+        on_a_map = naming.works_on_a_map(layer, self.flat)
+        if given.weight is None:
+            x = self._op(layer, inputs, Parameters())
+        else:
+            x = self._with_parameters(layer, self._as_map(layer, inputs[0]) if on_a_map else inputs[0], given)
         if quantizer:
-            x = self._qdq(layer, x, quantizer)
+            self._qdq(layer, x, quantizer)
         elif given.bounds is not None and given.range.clips:
-            ends = [
-                self._constant(layer, role, np.array(end))
-                for role, end in zip(("min", "max"), given.range, strict=False)
-            ]
-            x = self._node(layer, "Clip", [x, *ends])
-        if as_map:
-            self._reshape(layer, x, self._dimensions(layer.outputs[0]))
+            ends = {"min": given.range.low, "max": given.range.high}
+            self._node(layer, "Clip", [x, *(self._constant(layer, role, np.array(end)) for role, end in ends.items())])
+        if on_a_map:
+            self._reshape(layer, self._call_last(layer.name + naming.MAP), self._dimensions(layer.outputs[0]))
         self._name_run(layer, first)
+
+    def _as_map(self, layer: Layer, x: str) -> str:
+        size = prod(self.graph.shapes[layer.inputs[0]])
+        self._reshape(layer, x, (1, size, 1, 1) if isinstance(layer.op, ops.Dense) else (1, 1, 1, size))
+        return self._call_last(layer.name + naming.RESHAPED_INPUT)
+
+    def _call_last(self, name: str) -> str:
+        self.nodes[-1].output[0] = name
+        return name
 
     def _quantizer(self, layer: Layer, record: C7xRecord) -> Quantizer | None:
         """Calibration is skipped only if pools and resizes state a range too, although they keep their input's."""
@@ -105,13 +96,10 @@ class _CompilerWriter(Writer):
                 inputs.append(self._coded(layer, "bias", given.bias.codes.astype(np.int32), given.bias.step))
             return self._filter(layer, op, inputs)
         if given.slope is None or given.bias is not None or (given.weight != 1).any():
-            x = self._weighted(layer, op, x, Parameters(given.weight.reshape(op.weight_shape), given.bias))
+            x = self._weighted(layer, op, x, Parameters(given.weight.reshape(op.weight_shape), values_of(given.bias)))
         if given.slope is None:
             return x
         return self._node(layer, "PRelu", [x, self._constant(layer, "slope", given.slope.reshape(-1, 1, 1))])
-
-    def _scale_is_flat(self, layer: Layer) -> bool:
-        return False
 
     def _coded(self, layer: Layer, role: str, codes: np.ndarray, step: np.ndarray) -> str:
         parts = {role: codes, f"{role}_step": step, f"{role}_zero_point": np.zeros(len(step), codes.dtype)}
@@ -122,6 +110,8 @@ class _CompilerWriter(Writer):
             return [self._constant(layer, role, np.array(values, np.int64)) for role, values in lists.items()]
 
         match layer.op:
+            case ops.GlobalPool(kind=kind):
+                return self._node(layer, f"Global{kind.title()}Pool", inputs)
             case ops.Slice(channels=channels):
                 return self._node(layer, "Split", inputs + integers(split=channels), axis=1)
             case ops.Crop(offset=offset, size=size):

@@ -13,7 +13,7 @@ from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
 from qemu_tidl.targets.base import ONNX_FILE, Finding, Kernel, Network, Operand, Parameters, Span, Target
-from qemu_tidl.targets.c7x import companions, compiler, handover, limits
+from qemu_tidl.targets.c7x import companions, compiler, handover, limits, prototxt
 from qemu_tidl.targets.c7x.record import C7xRecord, Given, Job, Options, Peaks, Role, as_convolution
 from qemu_tidl.targets.c7x.roles import Casting
 
@@ -90,7 +90,7 @@ class C7x(Target):
         """QDQ files are for type 4 at 8 bits. Under type 4 no accuracy level keeps the scales."""
         assert self.scale_type is not None
         as_qdq = self.scale_type == 4 and self.bits == 8 and not self.layers_16bit
-        return Options(self.scale_type, keep_scales=self.scale_type != 4, prequantized=as_qdq)
+        return Options(self.scale_type, keep_scales=self.scale_type == 1, prequantized=as_qdq)
 
     def roles(self, graph: Graph) -> list[Role]:
         return list(_roles(self._casting, graph).values())
@@ -168,24 +168,24 @@ class C7x(Target):
 
         return {
             ONNX_FILE: onnx_writer.encode(network, self.options.prequantized),
-            companions.RANGES_FILE: companions.ranges(self, network),
+            prototxt.FILE: prototxt.encode(network, self.firmware, self.options.scale_type),
+            companions.OPTIONS_FILE: companions.compile_options(self, network),
         }
 
     def read(self, file: Callable[[str], bytes]) -> Network:
         from qemu_tidl.targets.c7x import onnx_reader
 
-        with blame(companions.RANGES_FILE):
-            ranges = companions.stated_ranges(file(companions.RANGES_FILE))
+        with blame(prototxt.FILE):
+            ranges = prototxt.decode(file(prototxt.FILE))
         with blame(ONNX_FILE):
             graph, givens = onnx_reader.decode(file(ONNX_FILE), ranges)
-        # The file's layers have lost their sources, but each one's own name is on its output.
-        return Network(self, graph, tuple(compiler.compile_graph(graph, givens, self.roles(graph), self.options)))
+        with blame(companions.OPTIONS_FILE):
+            wide = companions.wide_layers(file(companions.OPTIONS_FILE))
+        roles = replace(self, layers_16bit=wide).roles(graph)
+        return Network(self, graph, tuple(compiler.compile_graph(graph, givens, roles, self.options)))
 
     def companions(self, network: Network, onnx_operators: set[str]) -> dict[str, bytes]:
-        return {
-            companions.OPTIONS_FILE: companions.compile_options(self, network),
-            companions.LAYER_INFO_FILE: companions.layer_info(network),
-        }
+        return {companions.LAYER_INFO_FILE: companions.layer_info(network)}
 
     def trace_file(self, data_id: int, values: np.ndarray) -> tuple[str, bytes]:
         channels, height, width = values.shape

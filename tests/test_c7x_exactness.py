@@ -1,0 +1,166 @@
+"""On C7x too, `eval()`, the export folder and an independent compiler agree in every tensor."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import qemu_tidl as qt
+from qemu_tidl.nn.recording import record
+from qemu_tidl.targets import C7x
+from tests.c7x_reference import Reference
+from tests.networks import Function, Join, Swap, cat, random_network
+
+TARGETS = [
+    C7x("am68a"),
+    C7x("tda4vm"),
+    C7x("am69a", 16),
+    C7x("tda4vm", 16),
+    C7x("tda4vm", scale_type=0),
+    C7x("am62a", firmware="10_00"),
+    C7x("am69a", 16, firmware="10_01_04_00"),
+]
+
+
+def calibrated(model, data, target):
+    return qt.calibrate(qt.prepare(model, data, target=target), [data], methods=(), progress=False).eval()
+
+
+def runnable_network(seed, target, **options):
+    """The first random network from this seed on that holds nothing which the target refuses."""
+    for attempt in range(seed, seed + 50_000, 1000):
+        try:
+            model, data = random_network(attempt, target, calibrate=False, **options)
+        except qt.TidlError:
+            continue
+        graph = record(model, [data], in_float=True).graph
+        if not any(finding.severity == "error" for finding in target.violations(graph)):
+            return qt.calibrate(model, [data], methods=(), progress=False), data
+    raise AssertionError("every network was refused")
+
+
+def assert_all_agree(model, frame, folder):
+    result = qt.export(model, frame, folder)
+    program = qt.load(folder)
+    integers = np.fromfile(folder / "input.bin", program.network.formats[0].dtype).reshape(program.graph.shapes[0])
+    trace, tensors = program.run(integers), record(model, [frame]).tensors
+    reference = Reference(folder).run(frame[0].numpy())
+    assert set(trace) == set(tensors)
+    for data_id, traced in trace.items():
+        values, *form = reference[traced.name]
+        assert [traced.format.inverse_scale, traced.format.zero_point, traced.format.signed] == form, traced.name
+        assert np.array_equal(traced.values.ravel(), values.ravel()), traced.name
+        assert np.array_equal(traced.values, tensors[data_id].values[0].numpy()), traced.name
+    # With gradients on, `eval()` takes other kernels to the same values.
+    assert np.array_equal(model(frame).detach().numpy().ravel(), trace.outputs[0].real.ravel())
+    return result, trace
+
+
+@pytest.mark.parametrize("seed", range(56))
+def test_random_networks(seed, tmp_path):
+    model, data = runnable_network(seed, TARGETS[seed % len(TARGETS)], drop_in=seed % 2)
+    try:
+        assert_all_agree(model, data[:1] * (1 + seed % 3), tmp_path)  # larger frames saturate
+    except qt.TidlError as error:  # a PReLU in front of a layer that is all bias
+        assert "the compiler would coarsen its output" in str(error)
+
+
+def every_layer():
+    def block(inputs, outputs, *rest, **options):
+        return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1, **options), nn.BatchNorm2d(outputs), *rest)
+
+    return nn.Sequential(
+        block(3, 8, nn.ReLU6(), stride=2),
+        Join(block(8, 8, groups=8), block(8, 8), Function(torch.add)),
+        nn.MaxPool2d(3, 2, 1),
+        nn.Upsample(scale_factor=2),
+        Join(block(8, 8), block(8, 8, nn.ReLU()), Function(torch.mul)),
+        Join(block(8, 4), block(8, 4, nn.ReLU()), Function(lambda a, b: torch.cat([a, b], 2))),
+        block(4, 8),
+        Swap(Function(lambda x: x.split([3, 5], 1)), Function(cat)),
+        nn.Upsample(scale_factor=4, mode="bilinear"),
+        nn.AvgPool2d(3, 2),
+        nn.LeakyReLU(0.2),
+        block(8, 8, nn.ReLU(), stride=2),
+        nn.ConvTranspose2d(8, 4, 2, 2),
+        block(4, 16, nn.ReLU()),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(16, 5),
+    ).eval()
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_every_layer_is_exact_and_close_to_float_and_to_onnxruntime(target, tmp_path):
+    float_model, data = every_layer(), torch.randn(4, 3, 12, 12)
+    model = calibrated(float_model, data, target)
+    result, _ = assert_all_agree(model, data[:1], tmp_path)
+    expected = float_model(data)
+    assert (model(data) - expected).norm() < 0.04 * expected.norm()
+    assert result.onnx_error < 0.03
+
+
+@pytest.mark.parametrize(
+    "names", [["0.0"], ["1.left.1", "14", "16"], ["2"], ["6.0", "10"], ["5.left.0", "12"]], ids=str
+)
+@pytest.mark.parametrize("scale_type", [0, 1])
+def test_mixed_precision(names, scale_type, tmp_path):
+    float_model, data = every_layer(), torch.randn(4, 3, 12, 12)
+    model = calibrated(float_model, data, C7x("tda4vm", scale_type=scale_type, layers_16bit=names))
+    _, trace = assert_all_agree(model, data[:1], tmp_path)
+    assert {
+        trace[layer.name].format.bits for layer in trace.network.graph.layers if set(names) & set(layer.sources)
+    } == {16}
+    assert {tensor.format.bits for tensor in trace.values()} == {8, 16}
+    assert (model(data) - float_model(data)).norm() < 0.06 * float_model(data).norm()
+
+
+@pytest.mark.parametrize("target", TARGETS[:5], ids=str)
+def test_faint_and_empty_channels_keep_their_bias(target, tmp_path):
+    float_model, data = nn.Sequential(nn.Conv2d(4, 6, 3), nn.Conv2d(6, 6, 1)), torch.randn(2, 4, 8, 8)
+    float_model[0].weight.data *= torch.tensor([1, 1e-3, 1e-5, 1e-9, 1e-25, 0]).view(-1, 1, 1, 1)
+    model = calibrated(float_model, data, target)
+    assert_all_agree(model, data[:1], tmp_path)
+    assert (model(data) - float_model(data)).norm() < 0.04 * float_model(data).norm()
+
+
+@pytest.mark.parametrize("cancels", [True, False])
+@pytest.mark.parametrize("target", TARGETS[:4], ids=str)
+def test_sums_beyond_float32_stay_exact(target, cancels, tmp_path):
+    conv, data = nn.Conv2d(256, 4, 3, padding=1), 0.97 + 0.03 * torch.rand(2, 256, 5, 5)
+    conv.weight.data = 1 + 0.01 * torch.randn_like(conv.weight)
+    conv.weight.data[:, 128:] *= -1 if cancels else 1
+    assert_all_agree(calibrated(nn.Sequential(nn.ReLU(), conv), data, target), data[:1], tmp_path)
+
+
+@pytest.mark.parametrize("target", TARGETS[:2], ids=str)
+def test_the_tuned_calibration_and_training_stay_exact(target, tmp_path):
+    data, layers = torch.randn(8, 3, 12, 12), every_layer()
+    float_model = nn.Sequential(*layers[:2], nn.Conv2d(8, 16, 1), nn.ReLU(), *layers[-3:])
+    model = qt.calibrate(qt.prepare(float_model, data, target=target), [data], progress=False)
+    assert_all_agree(model.eval(), data[:1], tmp_path)
+    optimizer, labels, losses = torch.optim.Adam(model.train().parameters(), 1e-2), torch.arange(8) % 2, []
+    for _ in range(40):
+        losses.append(nn.functional.cross_entropy(model(data), labels))
+        optimizer.zero_grad()
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] / 2
+    assert_all_agree(model.eval(), data[:1], tmp_path)
+
+
+def test_the_input_converter_rounds_halves_away_from_zero(tmp_path):
+    frame = torch.tensor([-255.0, -3, -1, 1, 3, 255]).view(1, 1, 2, 3)
+    _, trace = assert_all_agree(calibrated(nn.Conv2d(1, 1, 1), frame, C7x("tda4vm")), frame, tmp_path)
+    assert trace[0].values.ravel().tolist() == [-128, -2, -1, 1, 2, 127]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", range(28))
+def test_cuda_equals_the_cpu_in_every_tensor(seed):
+    model, data = runnable_network(300 + seed, TARGETS[seed % len(TARGETS)], drop_in=seed % 2)
+    expected = record(model, [data]).tensors
+    for data_id, tensor in record(model.cuda(), [data]).tensors.items():
+        assert tensor.format == expected[data_id].format
+        assert torch.equal(tensor.values.cpu().float(), expected[data_id].values.float())
+    assert model.train()(data.cuda()).isfinite().all()

@@ -1,0 +1,206 @@
+"""The C7x target's settings, limits, files and closed forms."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import qemu_tidl as qt
+from benchmarks import models
+from qemu_tidl.cli.options import target_of
+from qemu_tidl.fixed.arrays import rounded_away, times_rows
+from qemu_tidl.fixed.format import Format
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.graph import Layer
+from qemu_tidl.runtime.step import Step
+from qemu_tidl.targets import C7x, Eve
+from qemu_tidl.targets.base import Kernel, Operand
+from qemu_tidl.targets.c7x import handover
+from qemu_tidl.targets.c7x.multiplier_path import fit
+from tests import c7x_reference
+from tests.networks import Function, Join
+from tests.test_c7x_exactness import assert_all_agree, calibrated, every_layer
+
+
+def test_each_soc_has_its_own_default_and_takes_its_other_names():
+    assert [C7x(soc).scale_type for soc in ("tda4vm", "am62a", "am67a", "am68a", "am69a")] == [1, 4, 4, 4, 4]
+    assert C7x(" J721E ", firmware="11.1") == C7x("tda4vm", firmware="11_01_00_00")
+    assert [target_of("AM62A", 16), target_of("eve", None), target_of(None, None)] == [C7x("am62a", 16), Eve(), None]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"soc": "tda2"}, {"bits": 12}, {"scale_type": 4, "soc": "tda4vm"}, {"firmware": "latest"}]
+)
+def test_a_bad_setting_is_named(settings):
+    with pytest.raises(qt.TidlError, match=f"C7x's {next(iter(settings))} is"):
+        C7x(**settings)
+
+
+@pytest.mark.parametrize(
+    ("layer", "target", "message"),
+    [
+        (nn.Conv2d(4, 4, 3, (1, 2)), C7x(), "strides are 1 and 2"),
+        (nn.Conv2d(4, 4, 9, 2), C7x(), "at most 7x7"),
+        (nn.Conv2d(4, 4, 4, 4), C7x(), "11x11 with stride 4"),
+        (nn.Conv2d(4, 4, 3, 3), C7x("am62a"), "AM62A has no 3x3"),
+        (nn.Conv2d(4, 4, 9, groups=4), C7x(), "depthwise"),
+        (nn.ConvTranspose2d(4, 4, 3, 3), C7x(), "2x2 or 4x4"),
+        (nn.ConvTranspose2d(4, 4, 2, 2, groups=4), C7x(firmware="11.0"), "grouped deconvolution"),
+        (nn.ConvTranspose2d(4, 4, 2, 2), C7x("am67a", 16), "no 16-bit deconvolution"),
+        (nn.AdaptiveAvgPool2d(1), C7x(), "1024 pixels"),
+        (nn.Upsample(scale_factor=3), C7x(), "power of two"),
+        (nn.Upsample(scale_factor=8, mode="bilinear"), C7x(), "not known"),
+        (nn.Sequential(nn.Flatten(), nn.Softmax(1)), C7x(), "Softmax are not known. Leave it on the host"),
+        (Join(nn.ReLU(), nn.Identity(), Function(torch.maximum)), C7x(), "maximum are not known"),
+        (nn.ReLU(), C7x(layers_16bit="stem"), "stem: layers_16bit names it"),
+    ],
+)
+def test_what_the_device_cannot_run_is_refused(layer, target, message):
+    with pytest.raises(qt.TidlError, match=message):
+        qt.prepare(nn.Sequential(nn.Conv2d(3, 4, 1), layer), torch.rand(1, 3, 36, 36), target=target)
+
+
+def test_a_limit_of_one_soc_does_not_bind_another(tmp_path):
+    data = torch.rand(1, 3, 9, 9)
+    assert_all_agree(calibrated(nn.Conv2d(3, 4, 3, 3), data, C7x("am68a")), data, tmp_path)
+
+
+def test_the_closed_form_equals_the_search_for_a_multiplier():
+    halfway = [(m + 0.5) / 2**n for m in (1, 128, 129, 254, 255) for n in (0, 9, 40)]
+    ratios = np.array([*halfway, 1, 2**-21, 2**-45, 300, *2 ** np.random.default_rng(0).uniform(-36, 8, 100)], "f4")
+    assert list(zip(*fit(ratios), strict=True)) == [c7x_reference.fit(ratio) for ratio in ratios]
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+def test_rounding_away_from_zero_at_its_edges(wrap):
+    values = np.array([0.49999997, 0.5, 1.5, 2.5, 8388609, 0], np.float32)
+    for sign in (1, -1):
+        assert rounded_away(wrap(values * sign)).tolist() == [sign * n for n in (0, 1, 2, 3, 8388609, 0)]
+
+
+def test_a_product_beyond_float64_is_exact():
+    tie = -(-(2**52 + 2**44) // 255)  # the first accumulator that rounds up to 129
+    kernel = Kernel(Format(1, True, 16), gains=(1, 1), bias=np.array([tie * 128.0]), multiplier=255, shift=52)
+    operands = [Operand(Format(1, True, 16), (1, 1, 400))] * 2
+    x = torch.arange(-300.0, 100).view(1, 1, 1, -1)
+    (levels,) = Step(Layer("sum", ops.Eltwise("sum")), kernel, operands)([x, x * 0])
+    assert levels.ravel().tolist() == [c7x_reference.rs((tie * 128 + n) * 255, 52) for n in range(-300, 100)]
+    assert len(levels.unique()) == 2
+
+
+@pytest.mark.parametrize(
+    ("target", "ranges", "options"),
+    [
+        (C7x("tda4vm"), {"Clip"}, {"quantization_scale_type": 1, "quant_params_proto_path": "qparams.prototxt"}),
+        (C7x("am68a"), {"QuantizeLinear"}, {"quantization_scale_type": 4, "prequantized_model": 1}),
+        (C7x("am68a", 16), {"Clip"}, {"quantization_scale_type": 4, "prequantized_model": 0}),
+        (C7x("am68a", layers_16bit=["3"]), {"Clip"}, {"output_feature_16bit_names_list": "3:map"}),
+    ],
+)
+def test_the_folder_holds_what_the_compiler_needs(target, ranges, options, tmp_path):
+    data = torch.randn(2, 3, 8, 6)
+    float_model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(96, 5))
+    qt.export(calibrated(float_model, data, target), data, tmp_path)
+    onnx.checker.check_model(model := onnx.load(tmp_path / "model.onnx"), full_check=True)
+    assert {node.op_type for node in model.graph.node} & {"Clip", "QuantizeLinear", "Gemm"} == ranges
+    written = json.loads((tmp_path / "compile_options.json").read_text())
+    assert (written["tensor_bits"], written["accuracy_level"]) == (target.bits, 0)
+    assert {key: written[f"advanced_options:{key}"] for key in options} == options
+    trace = tmp_path / "traces" / "tidl_trace_0001_0001_0001_00001_00004_00004x00006.y"
+    assert trace.stat().st_size == 4 * 4 * 6 * target.bits // 8
+    assert qt.load(tmp_path).network.target == target
+
+
+def test_snapped_weights_leave_the_multiplier_no_error(tmp_path):
+    data = torch.randn(2, 3, 8, 8)
+    qt.export(calibrated(nn.Conv2d(3, 64, 3), data, C7x()), data, tmp_path)
+    kernel = qt.load(tmp_path).network.kernels[1]
+    assert (np.abs(kernel.weight).max((1, 2, 3)) == 127).all()
+    assert np.allclose(kernel.gain * kernel.accumulator_scale, kernel.output.inverse_scale, rtol=1e-6)
+
+
+def test_export_notices_when_the_compiler_would_derive_other_integers(tmp_path, monkeypatch):
+    float_model, data = nn.Conv2d(3, 4, 3), torch.randn(2, 3, 8, 8)
+    model = calibrated(float_model, data, C7x())
+    # Weights that stop short of 127, which the compiler stretches again.
+    monkeypatch.setattr(handover, "times_rows", lambda weight, factors: times_rows(weight, factors * 0.8))
+    with pytest.raises(qt.TidlError, match=r"give layer .* another weight"):
+        qt.export(model, data, tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_large_bias_survives_on_tda4vm(tmp_path):
+    float_model, data = nn.Conv2d(64, 8, 3), torch.rand(2, 64, 6, 6)
+    float_model.bias.data = torch.linspace(-0.25, 0.25, 8)  # four times the largest weight times the largest input
+    model = calibrated(float_model, data, C7x("tda4vm"))
+    result, _ = assert_all_agree(model, data[:1], tmp_path)
+    assert not result.warnings
+    assert (model(data) - float_model(data)).norm() < 0.1 * float_model(data).norm()
+    float_model.bias.data *= 30
+    result = qt.export(calibrated(float_model, data, C7x("tda4vm")), data, tmp_path)
+    assert [finding.code for finding in result.warnings] == ["bias-saturates"]
+
+
+@pytest.mark.parametrize("bias", [0.5, 1e5])
+def test_a_prelu_keeps_its_scale_before_a_large_bias_or_is_refused(bias, tmp_path):
+    float_model, data = nn.Sequential(nn.Conv2d(3, 4, 1), nn.PReLU(), nn.Conv2d(4, 4, 1)), torch.rand(2, 3, 6, 6)
+    float_model[2].bias.data.fill_(bias)
+    model = calibrated(float_model, data, C7x())
+    if bias > 100:
+        with pytest.raises(qt.TidlError, match="Layer '1': the compiler would coarsen"):
+            qt.export(model, data, tmp_path)
+    else:
+        _, trace = assert_all_agree(model, data[:1], tmp_path)
+        assert trace.network.records[2].given.range.high < trace["1"].real.max()
+
+
+def test_drop_ins_that_never_met_their_neighbours_export_what_eval_then_computes(tmp_path):
+    model = nn.Sequential(qt.nn.Conv2d(3, 4, 3, target=C7x()), qt.nn.Conv2d(4, 4, 1))
+    data = torch.rand(4, 3, 8, 8)
+    model(data)
+    with pytest.warns(UserWarning, match="without knowing their neighbours"):
+        result, trace = assert_all_agree(model.eval(), data[:1], tmp_path)
+    assert [finding.code for finding in result.warnings] == ["respecialized"]
+    assert trace["0"].format.zero_point
+
+
+def test_a_drop_in_with_two_different_places_is_refused(tmp_path):
+    shared, data = qt.nn.Conv2d(3, 3, 1), torch.randn(2, 3, 4, 4)
+    model = qt.calibrate(nn.Sequential(qt.nn.Input(target=C7x()), shared, shared), [data], methods=(), progress=False)
+    with pytest.raises(qt.TidlError, match="is called in several places"):
+        qt.export(model, data, tmp_path)
+
+
+def test_a_change_of_width_on_the_multiplier_path_is_marked_a_guess(tmp_path):
+    data = torch.randn(2, 3, 12, 12)
+    model = calibrated(every_layer(), data, C7x().with_16_bits(["0.0"]))
+    result = qt.export(model, data, tmp_path)
+    assert str(result.evidence) == "guess"
+    assert "mixed-precision" in {finding.code for finding in result.warnings}
+    assert result.onnx_error < 0.03
+
+
+def test_a_folder_is_read_without_torch(tmp_path):
+    data = torch.randn(2, 3, 12, 12)
+    qt.export(calibrated(every_layer(), data, C7x()), data, tmp_path)
+    code = "import sys; from qemu_tidl.targets.folder import read_network as read; read(sys.argv[1]).kernels"
+    subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules", tmp_path], check=True)
+
+
+@pytest.mark.parametrize(("name", "soc"), [("resnet18", "tda4vm"), ("mobilenet_v2", "am68a")])
+def test_unmodified_classifiers_train_and_export(name, soc, tmp_path):
+    data = torch.randn(4, 3, 64, 64)
+    model = qt.prepare(getattr(models, name)(10), data, target=C7x(soc)).train()
+    nn.functional.cross_entropy(model(data), torch.arange(4)).backward()
+    assert all(parameter.grad is not None and parameter.grad.isfinite().all() for parameter in model.parameters())
+    torch.optim.SGD(model.parameters(), 1e-3).step()
+    qt.export(model, data, tmp_path)
+    program = qt.load(tmp_path)
+    frame = np.fromfile(tmp_path / "input.bin", np.int8).reshape(3, 64, 64)
+    with torch.no_grad():
+        assert np.array_equal(program.run(frame).outputs[0].real.ravel(), model.eval()(data[:1]).numpy().ravel())
