@@ -147,7 +147,7 @@ def test_an_import_log_gives_names_and_branches(bench, pc, tmp_path, capsys):
     comparison = qt.compare(pc, board, logs=log)
     assert comparison.origins == [2, 5] and comparison["conv 1"].id == 1 and comparison[6].inputs == (1, 5)
     _, printed = command(capsys, pc, board, "--log", log)
-    assert "2 [red]left:" in printed and "5 <script>:" in printed
+    assert "2 [red]left (Convolution):" in printed and "5 <script> (Convolution):" in printed
 
 
 def test_the_import_tools_folder_is_found_with_the_log_beside_it(bench, board, tmp_path):

@@ -16,7 +16,7 @@ def compare(
         list[Path] | None, typer.Option(help="An import log, layer_info.txt or quantization prototxt. Repeatable.")
     ] = None,
     replay: Annotated[bool, typer.Option(help="Run each differing layer on each side's own inputs.")] = True,
-    every_tensor: Annotated[bool, typer.Option("--all", help="List the equal tensors too.")] = False,
+    every_tensor: Annotated[bool, typer.Option("--all", help="List every tensor, in full.")] = False,
     as_json: Json = False,
     html: Html = None,
 ) -> None:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
+from qemu_tidl.analysis.compare.decoding import Remark
 from qemu_tidl.analysis.compare.records import Cause, Comparison, Difference, Status, TensorComparison
 from qemu_tidl.graph.ops import shape_text
 from qemu_tidl.reports.terminal import plain, say, show_table
@@ -20,7 +21,7 @@ def show_comparison(comparison: Comparison, every_tensor: bool = False) -> None:
         shown = rows if every_tensor else rows[:_MAX_ROWS]
         say("")
         columns = [">id", "name", "layer", "shape", "status", ">differ", ">max", ">mean", "note"]
-        cells = [_cells(tensor) for tensor in shown]
+        cells = [_cells(tensor, every_tensor) for tensor in shown]
         used = [index for index in range(len(columns)) if any(row[index] != "" for row in cells)]
         show_table([columns[index] for index in used], ([row[index] for index in used] for row in cells))
         if len(shown) < len(rows):
@@ -37,11 +38,16 @@ def show_comparison(comparison: Comparison, every_tensor: bool = False) -> None:
     say(_verdict(comparison), "bold green" if comparison.match else "bold red")
 
 
-def _cells(tensor: TensorComparison) -> list[object]:
+def _cells(tensor: TensorComparison, in_full: bool) -> list[object]:
+    """The short form fits 80 columns."""
     inherits = f"from {_ranges(tensor.origins)}" if tensor.status is Status.INHERITED else ""
-    remarks = [tensor.diagnosis.cause if tensor.diagnosis else inherits, "constant" * tensor.constant, tensor.note]
+    remarks = [
+        tensor.diagnosis.cause if tensor.diagnosis else inherits,
+        "constant" * tensor.constant,
+        tensor.note * in_full,
+    ]
     return [
-        *(tensor.id, tensor.name, tensor.op, shape_text(tensor.shape)),
+        *(tensor.id, tensor.name, tensor.op * in_full, shape_text(tensor.shape)),
         plain(tensor.status, _STYLES[tensor.status]),
         *_figures(tensor.difference),
         ", ".join(filter(None, remarks)),
@@ -61,7 +67,8 @@ def _show_cause(cause: Cause, origins: Sequence[TensorComparison]) -> None:
     lines, steps = [], []
     for tensor in origins[:_ORIGINS_PER_CAUSE]:
         assert tensor.diagnosis
-        lines.append(f"  {f'{tensor.id} {tensor.name}'.strip()}: {tensor.diagnosis.finding}")
+        title = " ".join(filter(None, [str(tensor.id), tensor.name, tensor.op and f"({tensor.op})"]))
+        lines.append(f"  {title}: {tensor.diagnosis.finding}")
         steps.append(f"  Next: {tensor.diagnosis.next_step}")
     say("\n".join([*lines, *dict.fromkeys(steps)]))
 
@@ -72,6 +79,9 @@ def _caveats(comparison: Comparison) -> list[str]:
     for tensor in comparison.having(Status.MISSING):
         missing[tensor.note].append(tensor.id)
     caveats += [f"Not compared, {where}: {_tensors(ids)}." for where, ids in missing.items()]
+    offset = (Remark.OFFSET.value, Remark.OFFSET_ASSUMED.value)
+    if count := sum(any(remark in tensor.note for remark in offset) for tensor in comparison.having(Status.EQUAL)):
+        caveats.append(f"The +128 offset of .y files is no error; it was undone in {count} of the equal tensors.")
     if constant := [tensor.id for tensor in comparison.tensors if tensor.constant]:
         caveats.append(f"Equal but constant, which proves little: {_tensors(constant)}.")
     return caveats
