@@ -8,4 +8,5 @@ import sys
 from qemu_tidl.cli import main
 
 if __name__ == "__main__":
-    main(["export", *sys.argv[1:]])
+    sys.argv.insert(1, "export")
+    main()

@@ -1,38 +1,42 @@
 """The `qemu-tidl` command: arguments only. Each command imports what it needs when it runs."""
 
+import atexit
+import gc
+import signal
 import sys
 from collections.abc import Sequence
 
-import typer
-
-from qemu_tidl.cli import analyze, check, compare, export, importing, inspect, probes, run
 from qemu_tidl.errors import TidlError
 
 COULD_NOT_RUN = 2
-
-app = typer.Typer(
-    help="Run, export and debug CNNs in the exact arithmetic of TI's TIDL. "
-    "Exit status: 0 fine, 1 a difference or a violation found, 2 could not run.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.command("run")(run.run)
-app.command("import")(importing.import_model)
-app.command("export")(export.export)
-app.command("inspect")(inspect.inspect)
-app.command("check")(check.check)
-app.command("analyze")(analyze.analyze)
-app.command("compare")(compare.compare)
-app.command("probes")(probes.probes)
+INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command and exit. Without `arguments` it takes the command line, and the process, as its own."""
+    if arguments is None:
+        _own_the_process()
     try:
-        app(arguments, prog_name="qemu-tidl")
-    except (TidlError, OSError) as error:
-        from qemu_tidl.reports.terminal import say
+        from qemu_tidl.cli.app import app  # here, so that an early Ctrl-C is caught too
 
-        say(f"error: {error}", "red", stderr=True)
-        sys.exit(COULD_NOT_RUN)
+        app(arguments, prog_name="qemu-tidl")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except MemoryError:
+        _fail("out of memory. Use a smaller model or fewer frames.")
+    except (TidlError, OSError) as error:
+        _fail(error)
+
+
+def _own_the_process() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` undoes a write, as Ctrl-C does
+    # Imports make many objects and no garbage. Searching them took a fifth of a short command's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
+def _fail(problem: object) -> None:
+    from qemu_tidl.reports.terminal import say
+
+    say(f"error: {problem}", "red", stderr=True)
+    sys.exit(COULD_NOT_RUN)

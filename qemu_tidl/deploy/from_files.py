@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from qemu_tidl.analysis.models import read_batches
-from qemu_tidl.deploy.export import ONNX_FILE, Export, export
+from qemu_tidl.deploy.destination import refuse_own_inputs
+from qemu_tidl.deploy.export import Export, export
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
 from qemu_tidl.frontends.loading import is_quantized, load_model
 from qemu_tidl.frontends.prepare import prepare
 from qemu_tidl.nn.recording import record
+from qemu_tidl.runtime.frames import list_files
 from qemu_tidl.targets import Target
 from qemu_tidl.tuning.calibrate import calibrate
 
@@ -30,8 +32,7 @@ def export_from_files(
     host: Sequence[str],
     cut_after: Sequence[str],
 ) -> Export:
-    if Path(name).resolve() == Path(folder, ONNX_FILE).resolve():
-        raise TidlError(f"{name}: the export would overwrite this input. Choose another --out.")
+    refuse_own_inputs(Path(folder), [name, *list_files(data)])
     loaded = load_model(name, checkpoint, shapes, target=target, host=host, cut_after=cut_after)
     model, calibrated = loaded.model, loaded.calibrated or _has_ranges(loaded.model)
     if not is_quantized(model):

@@ -45,9 +45,10 @@ class Request:
 
     def accumulator_range(self, reach: int) -> tuple[int, int]:
         """The span, stretched so that its longer end is `reach`. History blends each end separately."""
+        reach = min(reach, INT32_MAX)
         if not self.reach:
             return 0, reach
-        low, high = (round(end / self.reach * min(reach, INT32_MAX)) for end in self.span)
+        low, high = (round(end / self.reach * reach) for end in self.span)
         return low, high
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from qemu_tidl.errors import TidlError, blame
-from qemu_tidl.files import PathLike, read_bytes
+from qemu_tidl.files import PathLike, read_bytes, refuse_torn
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
@@ -164,6 +165,7 @@ def with_parameters(network: Network, content: bytes) -> Network:
 def read_files(net: PathLike, params: PathLike | None = None) -> Network:
     """TI's pair of files. Without `params`, the network knows its graph and scales but cannot run."""
     image, content = read_bytes(net, _MAX_NET_BYTES), None if params is None else read_bytes(params)
+    refuse_torn([Path(path) for path in (net, params) if path])
     with blame(net):
         if content is not None and layout.layout_of(content) and not layout.layout_of(image):
             raise TidlError(f"this is not a net file, and {params} is one. Swap the two: the net file comes first")
