@@ -204,3 +204,12 @@ def test_unmodified_classifiers_train_and_export(name, soc, tmp_path):
     frame = np.fromfile(tmp_path / "input.bin", np.int8).reshape(3, 64, 64)
     with torch.no_grad():
         assert np.array_equal(program.run(frame).outputs[0].real.ravel(), model.eval()(data[:1]).numpy().ravel())
+
+
+@pytest.mark.parametrize("soc", ["am68a", "tda4vm"])
+def test_what_an_activation_cuts_off_does_not_count_as_saturated(soc, tmp_path):
+    data = torch.randn(1, 3, 8, 8)
+    qt.export(calibrated(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()), data, C7x(soc)), data, tmp_path)
+    frame, stream = np.fromfile(tmp_path / "input.bin", np.int8).reshape(3, 8, 8), qt.load(tmp_path).stream()
+    assert stream.run(frame)[1].saturated <= 1
+    assert stream.run(np.where(frame > 0, 127, -128))[1].saturated > 10

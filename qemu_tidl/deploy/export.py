@@ -1,6 +1,5 @@
 """Write a model's export folder, after proving that its files compute what the model does."""
 
-import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +11,17 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
+from qemu_tidl.deploy.destination import TRACES, write_export
 from qemu_tidl.errors import TidlError
-from qemu_tidl.files import PathLike, write_files
+from qemu_tidl.files import PathLike
 from qemu_tidl.graph import ops
 from qemu_tidl.nn.recording import Recording, as_arguments, record
 from qemu_tidl.runtime.program import Program
 from qemu_tidl.runtime.trace import Trace
 from qemu_tidl.targets.base import ONNX_FILE, Evidence, Finding, Kernel, Network, refuse_errors
-from qemu_tidl.targets.folder import MANIFEST, manifest, read_manifest, with_names
+from qemu_tidl.targets.folder import MANIFEST, manifest, with_names
 from qemu_tidl.targets.onnx_writer import to_onnx
 
-TRACES = "traces"
 _ONNX_TOLERANCE = 1e-3
 
 
@@ -79,7 +78,7 @@ def export(model: nn.Module, example: Any, folder: PathLike, *, preprocessing: d
     files |= {f"{TRACES}/{name}": content for name, content in trace.files().items()}
     files[MANIFEST] = manifest(network, files, preprocessing)
     folder = Path(folder)
-    write_files({folder / name: content for name, content in files.items()}, stale=_earlier_files(folder))
+    write_export(folder, files)
     return Export(
         folder,
         tuple(files),
@@ -184,13 +183,3 @@ def _onnx_error(serialized: bytes, recording: Recording) -> float:
             expected = recording.tensors[data_id].real().numpy(force=True)
             worst = float(np.maximum(worst, np.linalg.norm(actual - expected) / (np.linalg.norm(expected) + 0.1)))
     return worst
-
-
-def _earlier_files(folder: Path) -> list[Path]:
-    """What the last export into this folder wrote. A manifest is data, so it cannot point elsewhere."""
-    if not (folder / MANIFEST).exists():
-        return []
-    paths = [folder / name for name in read_manifest(folder)["files"] if "\0" not in name]
-    return [
-        path for path in paths if Path(os.path.realpath(path)).parent in (folder.resolve(), folder.resolve() / TRACES)
-    ]

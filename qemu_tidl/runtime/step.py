@@ -14,9 +14,10 @@ from qemu_tidl.fixed.arrays import rounded_away
 from qemu_tidl.fixed.byte_sums import ByteSum, Geometry, byte_sum
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.gradients import Observer, requantize_, requantize_to_bytes, straight_through
+from qemu_tidl.fixed.int32_stage import Int32Stage, int32_stage
 from qemu_tidl.fixed.sums import FLOAT32_EXACT, FloatSum, centred, without_autocast
 from qemu_tidl.graph import ops
-from qemu_tidl.graph.graph import Layer
+from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.runtime.detection import detect
 from qemu_tidl.runtime.operations import combine, linear, max_pool, move, per_channel, window_sums
 from qemu_tidl.targets.base import Kernel, Operand
@@ -87,6 +88,8 @@ class Step:
 
     def __call__(self, inputs: Sequence[Tensor], observe: Observer | None = None) -> tuple[Tensor, ...]:
         with without_autocast(inputs[0].device):
+            if self.weights and not observe and not inputs[0].requires_grad and (stage := self._in_int32):
+                return (stage(self.weights.sums(inputs[0], None, 0, stage.wide)),)
             if self._accumulates:
                 return (self.finish(self.accumulate(inputs), observe),)
             match self.layer.op:
@@ -149,6 +152,10 @@ class Step:
     def count_saturated(self, sums: Tensor, extremes: tuple[int, int]) -> int:
         """How many values the output's range cuts off. Those that the activation cuts off do not count."""
         lowest, beyond = self.kernel.output.low - 0.5, self.kernel.output.high + 0.5
+        if self.layer.activation.rectifies:
+            lowest = -np.inf
+        if self.layer.activation is Activation.RELU6 and self.kernel.cap is None and self.kernel.output.span[1] > 5.95:
+            beyond = np.inf  # saturation is how this device cuts off at 6
         if all(np.all((lowest <= end * self.kernel.gain) & (end * self.kernel.gain < beyond)) for end in extremes):
             return 0
         levels = sums.double().clamp(*map(float, extremes))
@@ -164,6 +171,17 @@ class Step:
         product = sums.detach().clamp(-room, room).long() * multiplier
         levels = torch.where(shift > 0, (product >> (shift - 1).clamp(0, 63)) + 1 >> 1, product)
         return straight_through(levels.double(), sums, self._gain(sums))
+
+    @cached_property
+    def _in_int32(self) -> Int32Stage | None:
+        kernel, op = self.kernel, self.layer.op
+        if not (self._needs_float64 and isinstance(op, ops.Conv) and isinstance(kernel.shift, np.ndarray)):
+            return None
+        weight, bias = torch.as_tensor(kernel.weight), torch.as_tensor(kernel.bias)
+        fits = self.formats[0].bits == 8 and prod(op.weight_shape[1:]) < 1 << 16  # so the sums stay below 2^31
+        if not fits or weight.requires_grad or bias.requires_grad or weight.device.type != "cpu":
+            return None
+        return int32_stage(bias.numpy(), kernel.multiplier, kernel.shift, kernel.output)
 
     @property
     def _needs_float64(self) -> bool:

@@ -151,6 +151,11 @@ class Target(ABC):
         """Whether `with_16_bits` raises single layers."""
         return False
 
+    @property
+    def drops_dead_channels(self) -> bool:
+        """Whether a channel that its BatchNorm only ever saw constant is quantized as that constant."""
+        return True
+
     def with_16_bits(self, layers: Sequence[str]) -> "Target":
         """The same target with these layers at 16 bits too."""
         raise TidlError(f"{self.name} has one width for all layers.")

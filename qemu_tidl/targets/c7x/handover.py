@@ -28,6 +28,8 @@ from qemu_tidl.targets.c7x.record import (
 _LEAST_REACH = 2.0**-16
 _LEAST_GAIN = 2.0**-21
 """Below it, all of a channel's weights together move its output by a small fraction of a level."""
+_MOST_SHIFT = 22
+"""Keeps the product of an accumulator and its multiplier within 32 bits, which the emulator is fastest with."""
 _MOST_STRETCH = 3
 """How many bits the weights may give up for a bias."""
 _NUDGE = 1 + 2.0**-18
@@ -104,7 +106,7 @@ def _pool_bounds(job: Job, reach: float, as_qdq: bool) -> Range | Quantizer:
             reach = full * 2.0**exponent * (1.02 if exponent < 0 else 0.79)
     if as_qdq:
         return Quantizer(f32(reach / (128 if source.signed else 255)), 0, source.signed)
-    return Range(f32(-reach * source.signed), f32(reach), clips=False)
+    return Range(f32(-reach if source.signed else 0), f32(reach), clips=False)
 
 
 def _snapped(job: Job) -> Job:
@@ -117,6 +119,10 @@ def _snapped(job: Job) -> Job:
     wanted = job.peaks.weight.astype(np.float64) / (127 * per_gain)
     least = max(_LEAST_GAIN, float(job.peaks.bias) * output.inverse_scale / 2**29)
     least = 2.0 ** math.ceil(math.log2(least))
+    # Where the shift runs out, rounding down keeps the largest weight on 127. It loses under 0.01 output levels.
+    wanted = np.where(
+        wanted < 2.0 ** (7 - _MOST_SHIFT), np.ldexp(np.floor(np.ldexp(wanted, _MOST_SHIFT)), -_MOST_SHIFT), wanted
+    )
     multiplier, shift = multiplier_path.fit(np.maximum(wanted, least))
     step = (np.ldexp(multiplier, -shift) * per_gain).astype(f32)
     codes = times_rows(given.weight, 1 / step).round().clip(-127, 127)

@@ -89,7 +89,7 @@ class _Reader:
         if has_range(op):
             given = replace(given, bounds=self._bounds(run, last.output[0]))
             if isinstance(op, ops.Weighted | ops.Eltwise) and given.range.clips and given.range.low == 0:
-                activation = Activation.RELU
+                activation = Activation.RELU6 if abs(given.range.high - 6) < 1e-5 else Activation.RELU
         name = results[0] if len(results) == 1 else results[0].removesuffix("[0]")
         return Layer(name, op, inputs, outputs, activation), given
 
