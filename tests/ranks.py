@@ -1,5 +1,6 @@
 """Run under torchrun: train on inputs whose range differs a hundredfold between ranks, and save each rank's state."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -36,4 +37,6 @@ if __name__ == "__main__":
         states[f"drop-in, {start}"] = train(chain(qt.nn), start, loudness)
     states["no broadcast"] = train(chain(qt.nn), "uncalibrated", loudness, broadcast_buffers=False)
     torch.save(states, Path(sys.argv[1], f"{rank}.pt"))
+    dist.barrier()
+    gc.collect()  # frees the wrappers, so that gloo's threads end before Python does
     dist.destroy_process_group()

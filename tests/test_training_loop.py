@@ -189,6 +189,14 @@ def test_a_frozen_training_pass_is_the_devices(kind):
     assert torch.equal(model.train()(frames), outputs(model, frames))
 
 
+def test_batch_norms_swapped_for_synchronized_ones_take_over():
+    model, frames = twins("prepared")[1], batch()[0]
+    synchronized = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model).train())
+    assert torch.equal(outputs(synchronized, frames), outputs(model, frames))
+    qt.freeze(synchronized)
+    assert same_state(buffers(fit(synchronized, 2), "running_mean"), buffers(model, "running_mean"))
+
+
 def test_a_frozen_backbone_stays_as_it_is():
     original, frames = Residual(), batch()[0]
     original.stem.requires_grad_(False)

@@ -144,6 +144,17 @@ def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(command, run, data, ca
     assert (data / "run/export/params.bin").read_bytes() == (data / "unbroken/export/params.bin").read_bytes()
 
 
+def test_a_stored_checkpoint_resumes_and_a_later_format_is_refused(command, run, data, capsys):
+    state = torch.load(ROOT / "tests/samples/training_checkpoint_v1.pt", weights_only=True)
+    (data / "run").mkdir()
+    torch.save(state | {"format_version": 2}, data / "run/checkpoint.pt")
+    assert run(command("classify")) == 2
+    assert "later release" in capsys.readouterr().err
+    torch.save(state, data / "run/checkpoint.pt")
+    assert run(command("classify")) == 0
+    assert "Resuming from step 4 of 12" in capsys.readouterr().out
+
+
 def test_a_full_disk_leaves_the_last_checkpoint_whole(command, run, data, monkeypatch, capsys):
     def fill_up(file):
         if (data / "run/checkpoint.pt").exists():

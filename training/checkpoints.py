@@ -10,10 +10,12 @@ import torch
 
 from qemu_tidl import TidlError
 
+FORMAT_VERSION = 1
+
 
 def save(path: Path, state: dict[str, Any]) -> None:
     content, draft = io.BytesIO(), path.with_name(f"{path.name}.new")
-    torch.save(state, content)
+    torch.save(state | {"format_version": FORMAT_VERSION}, content)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -35,9 +37,11 @@ def load(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """The state of an earlier run, which must have had the same settings."""
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
-        earlier = dict(state["settings"])
+        version, earlier = int(state["format_version"]), dict(state["settings"])
     except (OSError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, ValueError):
         raise TidlError(f"{path} is no checkpoint of this script. Move it away, or choose another --out.") from None
+    if version > FORMAT_VERSION:
+        raise TidlError(f"{path} has format version {version}, from a later release. Resume it with that one.")
     changes = [f"{key} was {earlier.get(key)}, is {now}" for key, now in settings.items() if earlier.get(key) != now]
     if changes:
         raise TidlError(

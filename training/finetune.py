@@ -4,6 +4,7 @@ Everything random in a step follows from the seed and the step's number. So a ch
 state, and a resumed run repeats an unbroken one.
 """
 
+import gc
 import math
 import os
 import sys
@@ -130,6 +131,8 @@ class Run:
                 self._save(step + 1)
             if not rest:
                 self._report(f"Epoch {epoch}", self.model)
+        if self.world > 1:
+            dist.barrier()
 
     def _has_unused_parameters(self) -> bool:
         """Such as those of an auxiliary head, which the device does not run."""
@@ -217,5 +220,7 @@ def main(task: Task, options: Namespace) -> int:
         return 130
     finally:
         if dist.is_initialized():
+            # Cycles keep the DDP wrapper alive, and with it threads that can abort the process as Python exits.
+            gc.collect()
             dist.destroy_process_group()
     return 0
