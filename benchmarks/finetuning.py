@@ -16,6 +16,8 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from rich.console import Console
+from rich.progress import track
 from torch import Tensor, nn
 from torch.ao import quantization as ao
 from torch.ao.nn.intrinsic import qat
@@ -162,7 +164,7 @@ def main() -> None:
         parser.error(f"{options.data} is missing. Install Debian's dataset-fashion-mnist, or give --data.")
     warnings.filterwarnings("ignore", message=".*torch.ao.quantization is deprecated")
     data, test = read_split(options.data, "train"), read_split(options.data, "t10k")
-    runs = [measure(data, test, seed) for seed in options.seeds]
+    runs = [measure(data, test, seed) for seed in track(options.seeds, "Seeds", console=Console(stderr=True))]
     means = {name: float(np.mean([run[name] for run in runs])) for name in runs[0]}
     reference = next(iter(means.values()))
     print("| Network | Accuracy by seed, % | Mean | Loss, points |\n|---|---|---|---|")
