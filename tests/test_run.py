@@ -238,3 +238,15 @@ def test_tis_own_frames(ti):
     result = command("run", *mnist, "--input", ti / "inputs/digits10_images_28x28.y", "--frames", 10, "--json")
     assert [frame["top"] for frame in result["frames"]] == [[digit] for digit in range(10)]
     assert "--frames 49" in command("run", *cifar, "--input", ti / "inputs/preproc_0_224x224.y", status=2)
+
+
+@pytest.mark.parametrize("target", [qt.targets.Eve(), qt.targets.C7x(), qt.targets.C7x("tda4vm")], ids=str)
+def test_real_frames_round_as_the_models_input_does(target, tmp_path):
+    x = torch.randn(1, 2, 8, 8)
+    model = qt.calibrate(qt.prepare(nn.Conv2d(2, 2, 1), x, target=target), [x], progress=False)
+    network = qt.load(qt.export(model, x, tmp_path).folder).network
+    halves = (torch.arange(-64, 64).view_as(x) + 0.5) * network.input_format(0).scale
+    qt.export(model, halves, tmp_path)
+    np.save(tmp_path / "halves.npy", halves.numpy())
+    ((frame,),) = read_frames(network, [tmp_path / "halves.npy"])
+    assert frame.tobytes() == (tmp_path / "input.bin").read_bytes()

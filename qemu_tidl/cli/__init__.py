@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _own_the_process() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` undoes a write, as Ctrl-C does
-    # Imports make many objects and no garbage. Searching them took a fifth of a short command's time.
+    # Imports make many objects and no garbage. Searching them for it slows a short command.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 

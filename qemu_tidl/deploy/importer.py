@@ -104,7 +104,7 @@ def _calibrated(program: Program, frames: Frames) -> tuple[Program, Trace, int]:
             stream.run(first)
         stream.run(last)
     if stream.frames_seen:
-        program = Program(replace(program.network, records=tuple(stream._records)))
+        program = Program(stream.network)
     return program, program.run(last), max(stream.frames_seen, 1)
 
 

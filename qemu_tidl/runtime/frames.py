@@ -11,11 +11,12 @@ import numpy as np
 
 from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.files import MAX_FILE_BYTES, PathLike
+from qemu_tidl.fixed.arrays import rounded_away
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph.ops import shape_text
 from qemu_tidl.runtime import pictures
 from qemu_tidl.runtime.pictures import Preprocessing, is_picture, normalization
-from qemu_tidl.targets.base import Network
+from qemu_tidl.targets.base import Kernel, Network
 
 Shapes = Sequence[Sequence[int]]
 Frames = Iterator[tuple[np.ndarray, ...]]
@@ -66,7 +67,8 @@ def read_samples(
     for path in list_files(paths):
         with blame(path):
             for frame in _stored(path, shapes, preprocessing):
-                reals = tuple(preprocessing.values(x) if x.dtype == np.uint8 else x.astype(np.float32) for x in frame)
+                with np.errstate(over="ignore"):  # what overflows is refused below
+                    reals = [preprocessing.values(x) if x.dtype == np.uint8 else x.astype(np.float32) for x in frame]
                 yield tuple(map(_finite, reals))
 
 
@@ -110,6 +112,7 @@ class _Slot(NamedTuple):
     """One input of a network."""
 
     format: Format
+    ties_away: bool
     shape: tuple[int, ...]
     bare: tuple[int, ...]
     """The shape without a spare plane."""
@@ -123,14 +126,19 @@ def _integers(
     preprocessing: Preprocessing | None,
 ) -> Frames:
     slots = [
-        _Slot(network.input_format(i), shape, (1, *shape[1:]) if network.has_spare_plane(i) else shape)
+        _Slot(kernel.output, kernel.ties_away, shape, (1, *shape[1:]) if network.has_spare_plane(i) else shape)
         for i in ids
-        for shape in [network.graph.shapes[i]]
+        for shape, kernel in [(network.graph.shapes[i], _input_kernel(network, i))]
     ]
     for path in files:
         with blame(path):
             for frame in _integers_in(path, slots, count, preprocessing):
                 yield tuple(network.fit_frame(i, x) for i, x in zip(ids, frame, strict=True))
+
+
+def _input_kernel(network: Network, data_id: int) -> Kernel:
+    layer = network.graph.producers[data_id]
+    return network.target.kernel(layer, [], network.records[network.graph.layers.index(layer)])
 
 
 def _integers_in(path: Path, slots: Sequence[_Slot], count: int | None, preprocessing: Preprocessing | None) -> Frames:
@@ -143,9 +151,7 @@ def _integers_in(path: Path, slots: Sequence[_Slot], count: int | None, preproce
             )
         steps = preprocessing or Preprocessing()
         for frame in _stored(path, [slot.bare for slot in slots], steps):
-            yield tuple(
-                _quantized(steps.values(x), slot.format, steps.real) for x, slot in zip(frame, slots, strict=True)
-            )
+            yield tuple(_quantized(steps.values(x), slot, steps.real) for x, slot in zip(frame, slots, strict=True))
     elif is_raw(path):
         yield from _raw(path, _raw_shapes(path, slots, count), [slot.format.dtype for slot in slots], count is None)
     else:
@@ -156,7 +162,7 @@ def _integers_in(path: Path, slots: Sequence[_Slot], count: int | None, preproce
         real = list(map(_is_real, batches))
         for frame in _in_step(batches):
             yield tuple(
-                _quantized(_finite(x), slot.format, True) if is_real else x
+                _quantized(_finite(x), slot, True) if is_real else x
                 for x, slot, is_real in zip(frame, slots, real, strict=True)
             )
 
@@ -247,7 +253,10 @@ def _finite(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def _quantized(values: np.ndarray, format: Format, real: bool) -> np.ndarray:
+def _quantized(values: np.ndarray, slot: _Slot, real: bool) -> np.ndarray:
     """In float32, as a prepared model quantizes its input."""
-    levels = values.astype(np.float32) * np.float32(format.inverse_scale) + format.zero_point if real else values
+    format, levels = slot.format, values
+    if real:
+        levels = values.astype(np.float32) * np.float32(format.inverse_scale)
+        levels = (rounded_away(levels) if slot.ties_away else levels) + format.zero_point
     return np.floor(levels + np.float32(0.5)).clip(format.low, format.high).astype(format.dtype)

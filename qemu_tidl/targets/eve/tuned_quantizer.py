@@ -10,6 +10,7 @@ and on such ranges they coincide.
 from math import ceil, floor, inf
 from typing import TYPE_CHECKING
 
+from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.rounding import clamp
 from qemu_tidl.targets.base import Span
 from qemu_tidl.targets.eve.arithmetic import SHIFT, accumulation, bias_factor, multiplier_for, q_of, top_of
@@ -68,6 +69,8 @@ def _finest_weight_q(request: Request) -> float:
     input_format = request.inputs[0].format
     low, high = request.extremes("weight")
     width = (max(high, 0.0) - min(low, 0.0)) * input_format.drift  # zero stays exact, for sparsity
+    if width > (2**request.weight_bits - 1) * 256:
+        raise TidlError(f"its weights span {low:.3g} to {high:.3g}, too wide for a weightsQ of 1. Scale them down")
     bias_peak = 0.0 if request.parameters.bias is None else max(map(abs, request.extremes("bias")))
     return min(
         (2**request.weight_bits - 1) * 256 / width if width else inf,
