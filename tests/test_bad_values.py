@@ -109,5 +109,13 @@ def test_huge_and_tiny_values(target, size, what, x, tmp_path):
         assert result.warnings or (model(x) - expected).abs().max() < 0.1 * expected.abs().max()
 
 
+@pytest.mark.parametrize("slopes", [[1e20] * 3, [0, 1, 1000]])
+def test_slopes_that_no_scale_holds(slopes, x):
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.PReLU(3)).eval()
+    model[1].weight.data.copy_(torch.tensor(slopes))
+    with pytest.raises(TidlError, match=r"'0'.*its PReLU slopes span"):
+        calibrated(model, x, Eve())
+
+
 def test_an_all_zero_range_stays_within_32_bits():
     assert Request(None, [], None, None, (0.0, 0.0), 8).accumulator_range(2**40) == (0, 2**31 - 1)

@@ -96,6 +96,8 @@ def _bias(request: Request, bias: "Tensor", accumulator_q: int, multiplier: int)
 def _slope(slope: "Tensor", extremes: Span, bits: int) -> Codes:
     """The device applies slopes in 256ths, so no finer scale helps."""
     low, high = extremes
+    if high - low > 2**bits - 1 or abs(low) * 256 > INT32_MAX:
+        raise TidlError(f"its PReLU slopes span {low:.3g} to {high:.3g}, which no slopeQ can hold. Scale them down")
     q = clamp(floor((2**bits - 2) / max(high - low, 1 / 256)), 1, 256)
     return _on_grid(slope.double(), low, q, bits, q)
 
