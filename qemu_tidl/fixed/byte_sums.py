@@ -7,14 +7,17 @@ So they run only after a self-test, on this machine, with the values that would 
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qemu_tidl.fixed.format import Format
+from qemu_tidl.fixed.gradients import to_bytes
 from qemu_tidl.fixed.sums import FLOAT32_EXACT, partial_sum_bound, split, without_autocast
 
 _SIGN_BIT = 128
+_MAX_OUTLIERS = 10
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,35 @@ class _PackedConv:
         )
 
 
+class _Outliers:
+    """The few weights that overflow int8, added one at a time. Trained layers seldom have more than a handful."""
+
+    def __init__(self, excess: Tensor, geometry: Geometry) -> None:
+        self._geometry, per_group = geometry, len(excess) // geometry.groups
+        self._taps = [
+            (row, row // per_group * excess.shape[1] + column, (i, j), np.float32(excess[row, column, i, j]))
+            for row, column, i, j in excess.nonzero().tolist()
+        ]
+
+    def add_to(self, sums: Tensor, values: Tensor) -> None:
+        total, x = sums.numpy(), values.numpy()  # NumPy's calls cost half of torch's
+        for row, channel, tap, factor in self._taps:
+            (rows, from_rows), (columns, from_columns) = (
+                self._overlap(axis, tap[axis], x.shape[2 + axis], total.shape[2 + axis]) for axis in (0, 1)
+            )
+            total[:, row, rows, columns] += x[:, channel, from_rows, from_columns] * factor
+
+    def _overlap(self, axis: int, tap: int, size: int, outputs: int) -> tuple[slice, slice]:
+        """The outputs under which this tap lies inside the input, and the inputs that it lies on."""
+        stride, offset = self._geometry.stride[axis], tap * self._geometry.dilation[axis] - self._geometry.padding[axis]
+        first = max(0, -(offset // stride))
+        count = max(0, min(outputs, (size - 1 - offset) // stride + 1) - first)
+        start = first * stride + offset
+        return slice(first, first + count), slice(start, start + count * stride, stride)
+
+
 class ByteSum:
-    """`conv(x, main) + factor * conv(x, rest)`, where both weights fit int8.
+    """`conv(x, main) + factor * conv(x, rest)`, where `main` fits int8, and `rest` does too or is nearly all zeros.
 
     The kernels add in int32 and return float32. So a sum is exact if it cannot reach 2^24, or is seen not to.
     """
@@ -53,31 +83,35 @@ class ByteSum:
     def __init__(self, main: Tensor, rest: Tensor | None, factor: float, geometry: Geometry, format: Format) -> None:
         zero_point = format.zero_point + _SIGN_BIT * format.signed
         self._main = _PackedConv(main, geometry, zero_point)
-        self._rest = None if rest is None else _PackedConv(rest, geometry, zero_point)
-        self._factor, self._format = factor, format
+        self._rest: _PackedConv | _Outliers | None = None
+        self._factor, self._format, self._outlying = factor, format, 0.0
         self.bound = partial_sum_bound(main, format)
-        if rest is not None:  # a power of two scales exactly; any other factor must keep the product small
-            exact_factor = int(abs(factor)).bit_count() == 1
+        if rest is not None and factor == 1 and rest.shape == main.shape and _is_sparse(rest, format):
+            self._rest, self._outlying = _Outliers(rest, geometry), float(rest.abs().sum()) * format.peak
+        elif rest is not None:  # a power of two scales exactly; any other factor must keep the product small
+            self._rest, exact_factor = _PackedConv(rest, geometry, zero_point), int(abs(factor)).bit_count() == 1
             self.bound = max(self.bound, partial_sum_bound(rest, format) * (1 if exact_factor else abs(factor)))
 
     def __call__(self, values: Tensor, bias: Tensor | None, bias_peak: float, wide: bool) -> Tensor | None:
         """Accumulators that are exact below 2^24 and, if `wide`, beyond. None if this frame's may not be."""
-        is_proven = self.bound + bias_peak < FLOAT32_EXACT
+        room = FLOAT32_EXACT - bias_peak - self._outlying
+        is_proven = self.bound < room
         # A zero point's share may be taken off in float32, where no look at the result would show its rounding.
         if not is_proven and (self._format.signed or self._format.zero_point or self.bound >= 2**31):
             return None
-        x = values.to(torch.int8).view(torch.uint8) ^ _SIGN_BIT if self._format.signed else values.to(torch.uint8)
+        x = values.to(torch.int8).view(torch.uint8) ^ _SIGN_BIT if self._format.signed else to_bytes(values, False)
         x = x.contiguous(memory_format=torch.channels_last)
         sums = self._main(x, bias)
-        if not is_proven and _peak(sums) + bias_peak >= FLOAT32_EXACT:
+        if not is_proven and _peak(sums) >= room:
             return None
-        if self._rest is None:
-            return sums
-        sums, rest = sums.double() if wide else sums, self._rest(x, None).permute(0, 2, 3, 1)
-        if not is_proven and _peak(rest) * abs(self._factor) >= FLOAT32_EXACT:
-            return None
-        # One value of `rest` serves either one output channel or a whole group.
-        sums.permute(0, 2, 3, 1).unflatten(3, (rest.shape[3], -1)).add_(rest.unsqueeze(4), alpha=self._factor)
+        if isinstance(self._rest, _Outliers):
+            self._rest.add_to(sums, values)
+        elif self._rest:
+            sums, rest = sums.double() if wide else sums, self._rest(x, None).permute(0, 2, 3, 1)
+            if not is_proven and _peak(rest) * abs(self._factor) >= FLOAT32_EXACT:
+                return None
+            # One value of `rest` serves either one output channel or a whole group.
+            sums.permute(0, 2, 3, 1).unflatten(3, (rest.shape[3], -1)).add_(rest.unsqueeze(4), alpha=self._factor)
         return sums
 
 
@@ -85,23 +119,32 @@ def _peak(sums: Tensor) -> float:
     return max(-float(sums.amin()), float(sums.amax()))
 
 
+def _is_sparse(weight: Tensor, format: Format) -> bool:
+    return not format.zero_point and int(weight.count_nonzero()) <= _MAX_OUTLIERS
+
+
 def byte_sum(weight: Tensor, geometry: Geometry, format: Format) -> ByteSum | None:
     """The fastest exact int8 form of a convolution, or None if it has none that beats float32."""
     if format.bits != 8 or weight.device.type != "cpu" or not int8_is_exact():
         return None
     low, high = int(weight.amin()), int(weight.amax())
-    candidate = None
     if low >= -128 and high <= 127:
-        candidate = ByteSum(weight, None, 0, geometry, format)
-    elif weight.shape[1] > 1:  # a depthwise convolution is bound by memory, and two passes lose
-        if high - low <= 255:  # shift the weights into int8, and add the shift times each window's sum
-            shift = high - 127 if high > 127 else low + 128
-            ones = weight.new_ones(geometry.groups, *weight.shape[1:])
-            candidate = ByteSum(weight - shift, ones, shift, geometry, format)
-        if (not candidate or candidate.bound >= FLOAT32_EXACT) and max(-low, high) < 127 << 6:
-            upper, lower = split(weight, 6)
-            candidate = ByteSum(lower, upper, 64, geometry, format)
-    return candidate
+        return ByteSum(weight, None, 0, geometry, format)
+    if high - low <= 255:
+        main = weight.clamp(-128, 127)
+        if _is_sparse(excess := weight - main, format):
+            return ByteSum(main, excess, 1, geometry, format)
+    if weight.shape[1] == 1:  # a depthwise convolution is bound by memory, and two passes lose
+        return None
+    if high - low <= 255:  # shift the weights into int8, and add the shift times each window's sum
+        shift = high - 127 if high > 127 else low + 128
+        ones = weight.new_ones(geometry.groups, *weight.shape[1:])
+        if (shifted := ByteSum(weight - shift, ones, shift, geometry, format)).bound < FLOAT32_EXACT:
+            return shifted
+    if max(-low, high) >= 127 << 6:
+        return None
+    upper, lower = split(weight, 6)
+    return ByteSum(lower, upper, 64, geometry, format)
 
 
 @cache

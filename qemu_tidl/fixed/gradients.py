@@ -1,6 +1,7 @@
 """Rounding on float tensors that hold whole numbers, with straight-through gradients."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -38,36 +39,53 @@ def _add_half(values: Tensor, gain: float | Tensor, half: float) -> Tensor:
     return torch.add(_HALF if half == 0.5 else _HALF * 2 * half, values, alpha=gain, out=values)
 
 
+class Mask(Enum):
+    """How the backward pass learns which values saturated."""
+
+    OUTPUT = auto()
+    """From the output, which costs no memory if the next layer keeps it anyway."""
+    BYTES = auto()
+    """From an int8 copy of it, for when nothing else keeps it."""
+    NONE = auto()
+    """Not at all, for a layer that cannot saturate."""
+
+
 class _Requantize(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, values: Tensor, gain: float | Tensor, low: int, high: int, observe: Observer | None, half: float
-    ) -> Tensor:
-        _add_half(values, gain, half).floor_()
+    def forward(ctx: Any, values: Tensor, settings: tuple[Any, ...]) -> Tensor:
+        ctx.gain, ctx.low, ctx.high, observe, half, mask = settings
+        _add_half(values, ctx.gain, half).floor_()
         if observe:
             observe(values)
-        ctx.mark_dirty(values.clamp_(low, high))
-        # The next layer keeps the output anyway, so it serves as the mask at no cost in memory.
-        ctx.save_for_backward(values)
-        ctx.gain, ctx.low, ctx.high = gain, low, high
+        ctx.mark_dirty(values.clamp_(ctx.low, ctx.high))
+        if mask is not Mask.NONE:
+            fits = mask is Mask.BYTES and ctx.low >= -128 and ctx.high <= 127
+            ctx.save_for_backward(values.to(torch.int8) if fits else values)
         return values
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None, None]:
-        passed = torch.ops.aten.hardtanh_backward(gradient, ctx.saved_tensors[0], ctx.low, ctx.high)
-        if isinstance(ctx.gain, Tensor) or ctx.gain != 1:
-            passed.mul_(ctx.gain)
-        return passed, None, None, None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        has_gain, saved = isinstance(ctx.gain, Tensor) or ctx.gain != 1, ctx.saved_tensors
+        if not saved:
+            return gradient * ctx.gain if has_gain else gradient, None
+        passed = torch.ops.aten.hardtanh_backward.default(gradient, saved[0].to(gradient.dtype), ctx.low, ctx.high)
+        return passed.mul_(ctx.gain) if has_gain else passed, None
 
 
 def requantize_(
-    values: Tensor, gain: float | Tensor, low: int, high: int, observe: Observer | None = None, half: float = 0.5
+    values: Tensor,
+    gain: float | Tensor,
+    low: int,
+    high: int,
+    observe: Observer | None = None,
+    half: float = 0.5,
+    mask: Mask = Mask.OUTPUT,
 ) -> Tensor:
     """In place, `floor(values * gain + 1/2)` saturated to `low..high`. Ties go up, unlike `torch.round`.
 
     `observe` sees the rounded values before they saturate. Values on a limit pass no gradient.
     """
-    return _Requantize.apply(values, gain, low, high, observe, half)
+    return _Requantize.apply(values, (gain, low, high, observe, half, mask))
 
 
 def requantize_to_bytes(
@@ -77,6 +95,10 @@ def requantize_to_bytes(
     _add_half(values, gain, half)
     if low < 0:  # otherwise the cast's truncation is the floor
         values.floor_()
-    values.clamp_(low, high)
-    # torch casts float to uint8 four times slower than to int16.
-    return values.to(torch.int8) if signed else values.to(torch.int16).to(torch.uint8)
+    return to_bytes(values.clamp_(low, high), signed)
+
+
+def to_bytes(values: Tensor, signed: bool) -> Tensor:
+    if signed or not values.is_floating_point():
+        return values.to(torch.int8 if signed else torch.uint8)
+    return values.to(torch.int16).to(torch.uint8)  # four times faster than torch's direct cast

@@ -7,6 +7,7 @@ import runpy
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from torch import Tensor, nn
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
 from qemu_tidl.frontends.prepare import prepare
+from qemu_tidl.graph.graph import MAX_TENSOR_VALUES
+from qemu_tidl.graph.ops import shape_text
 from qemu_tidl.nn.boundary import TARGET_KEY
 from qemu_tidl.nn.recording import record
 from qemu_tidl.nn.stage import Stage
@@ -45,6 +48,11 @@ def load_model(
     cut_after: Sequence[str] = (),
 ) -> Loaded:
     """A float model stays one, unless its checkpoint was saved after `prepare`: then it is prepared to fit."""
+    for shape in shapes:
+        if prod(shape) > MAX_TENSOR_VALUES:
+            raise TidlError(
+                f"An input of {shape_text(shape)} is over the limit of {MAX_TENSOR_VALUES:,} values. Check --input-shape."
+            )
     if name.lower().endswith(".onnx"):
         from qemu_tidl.frontends.onnx_reader import read_onnx
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qemu_tidl.graph import ops
-from qemu_tidl.nn.folding import along_outputs
+from qemu_tidl.nn.folding import Folded
 from qemu_tidl.targets.base import Parameters
 
 _NAMES = ("input_gain", "output_gain", "weight_shift", "bias_shift", "keep")
@@ -34,32 +34,25 @@ class Adjustments(nn.Module):
     def pruned(self, weight: Tensor) -> Tensor:
         return weight if self.keep is None else weight * self.keep
 
-    def on_inputs(self, op: ops.Op, weight: Tensor) -> Tensor:
-        """The weight pruned, and with the gains of the layer before it divided out."""
-        weight = self.pruned(weight)
-        if self.input_gain is None:
-            return weight
-        if isinstance(op, ops.Scale):
-            return weight / self.input_gain
-        groups = op.groups if isinstance(op, ops.Filter) else 1
-        gains = self.input_gain.reciprocal().view(groups, -1)
-        if 1 < groups < len(weight):
-            gains = gains.repeat_interleave(len(weight) // groups, 0)
-        return weight * gains.view(*gains.shape, *[1] * (weight.dim() - 2))
+    def equalized(self, op: ops.Op, folded: Folded) -> Folded:
+        """Pruned and with the gains: a float layer whose channels are the user's times `output_gain`."""
+        own, factor, bias, slope = folded
+        if own is None:
+            return folded
+        own, input_gain, gain = self.pruned(own), self.input_gain, self.output_gain
+        if input_gain is not None:
+            own = own * _along_inputs(op, input_gain.reciprocal(), own)
+        if gain is not None:
+            factor, bias = gain if factor is None else factor * gain, None if bias is None else bias * gain
+        return Folded(own, factor, bias, slope)
 
-    def adjusted(self, op: ops.Op, parameters: Parameters, corrected: bool = True) -> Parameters:
-        """If not `corrected`, the result is a float layer that equals the user's but for the gains."""
-        weight, bias, slope = parameters
-        if weight is None:
-            return parameters
-        weight = self.on_inputs(op, weight)
-        if self.output_gain is not None:
-            weight = weight * along_outputs(self.output_gain, weight)
-            bias = None if bias is None else bias * self.output_gain
-        if corrected and self.weight_shift is not None:
-            weight = weight + self.pruned(self.weight_shift)
-        if corrected and self.bias_shift is not None:
-            bias = self.bias_shift if bias is None else bias + self.bias_shift
+    def corrected(self, folded: Folded) -> Parameters:
+        (weight, bias, slope), weight_shift, bias_shift = folded.parameters(), self.weight_shift, self.bias_shift
+        if weight is not None and weight_shift is not None:
+            shift = self.pruned(weight_shift)
+            weight = weight + shift if weight is folded.own else weight.add_(shift)
+        if bias_shift is not None:
+            bias = bias_shift if bias is None else bias + bias_shift
         return Parameters(weight, bias, slope)
 
     def make_room(self, state_dict: dict[str, Any], prefix: str, device: torch.device) -> None:
@@ -67,3 +60,14 @@ class Adjustments(nn.Module):
         for name in _NAMES:
             stored = state_dict.get(prefix + name)
             setattr(self, name, None if stored is None else torch.empty_like(stored, device=device))
+
+
+def _along_inputs(op: ops.Op, factors: Tensor, weight: Tensor) -> Tensor:
+    if isinstance(op, ops.Scale):
+        return factors
+    groups = op.groups if isinstance(op, ops.Filter) else 1
+    factors = factors.view(groups, -1)
+    if 1 < groups < len(weight):
+        factors = factors[:, None].expand(-1, len(weight) // groups, -1).flatten(0, 1)
+    # With a factor for each tap too, torch's inner loop is a whole filter and not nine values.
+    return factors.view(*factors.shape, *[1] * (weight.dim() - 2)).expand(-1, *weight.shape[1:]).contiguous()

@@ -41,8 +41,11 @@ class FixedTensor:
 
     def real(self) -> Tensor:
         values = self.values.reshape(self.shape)
-        real = values.long() if self.is_index else centred(values, self.format) * self.format.scale
-        return real.contiguous() if self.contiguous else real
+        values = values.contiguous() if self.contiguous else values
+        if self.is_index:
+            return values.long()
+        real = centred(values, self.format)
+        return real * self.format.scale if real is values else real.mul_(self.format.scale)
 
     @property
     def shape(self) -> torch.Size:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -51,7 +51,12 @@ class Norm:
 
     def state(self) -> list[Tensor | float | None]:
         module = self.module
-        return [*module._parameters.values(), module.running_mean, module.running_var, module.eps]
+        return [
+            *module._parameters.values(),
+            module._buffers["running_mean"],
+            module._buffers["running_var"],
+            module.eps,
+        ]
 
     def terms(self, drop_dead: bool = False) -> tuple[Tensor, Tensor]:
         """In double and then rounded, as TI's importer has it.
@@ -60,14 +65,14 @@ class Norm:
         levels. `drop_dead` makes it the constant that it is.
         """
         module = self.module
-        assert module.running_mean is not None and module.running_var is not None
-        scale = (module.running_var.double() + module.eps).sqrt_().reciprocal_()
-        if module.weight is not None:
-            scale = scale * module.weight
+        weight, bias, variance = module.weight, module.bias, module.running_var
+        scale = (variance.double() + module.eps).sqrt_().reciprocal_()
         if drop_dead:
-            scale = scale * (module.running_var > _DEAD_VARIANCE * module.eps)
-        shift = -module.running_mean * scale
-        return scale.float(), (shift if module.bias is None else shift + module.bias).float()
+            scale.mul_(variance > _DEAD_VARIANCE * module.eps)
+        if weight is not None:
+            scale = scale * weight
+        offset = module.running_mean * scale
+        return scale.float(), (-offset if bias is None else bias - offset).float()
 
     def normalize(self, x: Tensor, gain: float | Tensor = 1.0, offset: int = 0, track: bool = True) -> Tensor:
         """`module(x) * gain + offset` by the batch's statistics, at no extra pass over `x`."""
@@ -87,6 +92,19 @@ class Norm:
 
 def along_outputs(factors: Tensor, weight: Tensor) -> Tensor:
     return factors.reshape(-1, *[1] * (weight.dim() - 1))
+
+
+class Folded(NamedTuple):
+    """A layer with its steps folded in. The weight is `own` times `factor`, which is one value per output channel."""
+
+    own: Tensor | None = None
+    factor: Tensor | None = None
+    bias: Tensor | None = None
+    slope: Tensor | None = None
+
+    def parameters(self) -> Parameters:
+        own, factor, bias, slope = self
+        return Parameters(own if own is None or factor is None else own * along_outputs(factor, own), bias, slope)
 
 
 @dataclass(frozen=True)
@@ -116,22 +134,24 @@ class Source:
         )
         return self.arrange(weight) if self.arrange else weight
 
-    def folded(self, op: ops.Op, device: torch.device, drop_dead: bool = False) -> tuple[Parameters, Tensor | None]:
-        """The parameters with all steps folded in, and the factor that this put on each output channel."""
+    def fold(self, op: ops.Op, device: torch.device, drop_dead: bool = False) -> Folded:
         if not isinstance(op, ops.Weighted):
-            return Parameters(), None
+            return Folded()
         weight, channels = self.own_weight(op, device), op.weight_shape[0]
         bias, factor = None if self.bias is None else self.bias.float(), None
+        # With batch statistics, gradients reach the steps through `unfolded`.
+        differentiable = torch.is_grad_enabled() and not self.live
         for step in self.steps:
-            scale, shift = (term.to(device).expand(channels) for term in step.terms(drop_dead))
+            with torch.set_grad_enabled(differentiable):
+                scale, shift = step.terms(drop_dead)
+            if not isinstance(step, Norm):
+                scale, shift = scale.to(device).expand(channels), shift.to(device).expand(channels)
             factor = scale if factor is None else factor * scale
             bias = shift if bias is None else bias * scale + shift
-        if factor is not None:
-            weight = weight * along_outputs(factor, weight)
         slope = self.slope
         if slope is not None:
             slope = slope.float().expand(channels) if isinstance(slope, Tensor) else weight.new_full((channels,), slope)
-        return Parameters(weight, bias, slope), factor
+        return Folded(weight, factor, bias, slope)
 
     def unfolded(self, sums: Tensor, gain: float | Tensor = 1.0, offset: int = 0, track: bool = True) -> Tensor:
         """`steps(sums) * gain + offset`, one step at a time, each BatchNorm in its own mode."""

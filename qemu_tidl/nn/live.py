@@ -14,30 +14,28 @@ from torch import Tensor
 from qemu_tidl.fixed.gradients import straight_through
 from qemu_tidl.fixed.sums import centred
 from qemu_tidl.graph import ops
-from qemu_tidl.nn.adjustments import Adjustments
 from qemu_tidl.nn.fixed_tensor import FixedTensor
-from qemu_tidl.nn.folding import Source, along_outputs
+from qemu_tidl.nn.folding import Folded, Source, along_outputs
 from qemu_tidl.runtime.operations import linear, per_channel
 from qemu_tidl.targets.base import Kernel
 
 
 def live_sums(
-    op: ops.Weighted, x: FixedTensor, source: Source, kernel: Kernel, factor: Tensor, adjustments: Adjustments
+    op: ops.Weighted, x: FixedTensor, source: Source, kernel: Kernel, folded: Folded, output_gain: Tensor | None
 ) -> Tensor:
-    """The layer's output in levels, not yet rounded. `factor` is what folding put on each channel."""
-    values, step = centred(x.values, x.format), x.format.true_scale
-    own = adjustments.on_inputs(op, source.own_weight(op, values.device))
-    gain = on_device(kernel.accumulator_scale * kernel.gain, own)
-    units = factor * on_device(kernel.accumulator_scale, own)
-    if adjustments.output_gain is not None:
-        gain, units = adjustments.output_gain * gain, units.mul_(adjustments.output_gain)
-    # A channel whose scale is zero keeps its float weights, so that the scale still gets a gradient.
-    inverse = units.reciprocal_().nan_to_num_(posinf=0, neginf=0)
+    """The layer's output in levels, not yet rounded. It uses the kernel's weight up."""
+    assert folded.own is not None and folded.factor is not None
+    values, step, own, factor = centred(x.values, x.format), x.format.true_scale, folded.own, folded.factor
+    levels = on_device(kernel.accumulator_scale * kernel.gain, own)
+    gain = levels if output_gain is None else output_gain * levels
+    inverse = (factor * on_device(kernel.accumulator_scale, own)).reciprocal_().nan_to_num_(posinf=0, neginf=0)
     rounded = kernel.weight.mul_(along_outputs(inverse, own))
-    rounded.addcmul_(own.detach(), along_outputs(inverse == 0, own), value=step)
+    # A channel whose scale is zero keeps its float weights, so that the scale still gets a gradient.
+    if own.is_cuda or not inverse.all():
+        rounded.addcmul_(own.detach(), along_outputs(inverse == 0, own), value=step)
     if isinstance(op, ops.Scale):  # normalizing would cancel an error that is one factor per channel
         sums = source.unfolded(linear(op, values, own * step, source.bias), gain, kernel.output.zero_point)
-        sums = torch.addcmul(sums, values, per_channel((rounded - own.detach() * step) * factor * gain))
+        sums = torch.addcmul(sums, values, per_channel((rounded - own.detach() * step) * factor * levels))
     else:
         sums = linear(op, values, straight_through(rounded, own, step), source.bias)
         sums = source.unfolded(sums, gain, kernel.output.zero_point)
@@ -47,11 +45,11 @@ def live_sums(
     return F.prelu(sums, straight_through(kernel.slope.float(), slope))
 
 
-def live_float_sums(op: ops.Weighted, real: Tensor, source: Source, adjustments: Adjustments) -> Tensor:
+def live_float_sums(op: ops.Op, real: Tensor, source: Source, folded: Folded, output_gain: Tensor | None) -> Tensor:
     """The same in plain float and real units, without moving the running statistics."""
-    own = adjustments.on_inputs(op, source.own_weight(op, real.device))
-    gain = 1.0 if adjustments.output_gain is None else adjustments.output_gain
-    return source.unfolded(linear(op, real, own, source.bias), gain, track=False)
+    assert folded.own is not None
+    gain = 1.0 if output_gain is None else output_gain
+    return source.unfolded(linear(op, real, folded.own, source.bias), gain, track=False)
 
 
 def on_device(values: Any, like: Tensor) -> Any:

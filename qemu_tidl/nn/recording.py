@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from qemu_tidl.errors import TidlError
+from qemu_tidl.fixed.gradients import Mask
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph
 from qemu_tidl.nn.base import DeviceModule
@@ -46,6 +47,9 @@ class Recording:
         for call in self.calls:
             for stage in self.inputs.get(call.layer.outputs[0], [call.stage]):
                 stage.target = self.target.for_layer(self.graph, call.layer)
+            readers = self.graph.consumers[call.layer.outputs[0]]
+            if call.stage.range is not None and readers and all(layer.op == ops.Eltwise("sum") for layer in readers):
+                call.stage.mask = Mask.BYTES
 
     @property
     def network(self) -> Network:

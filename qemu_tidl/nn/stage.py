@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from qemu_tidl.errors import TidlError, blame
-from qemu_tidl.fixed.gradients import straight_through
+from qemu_tidl.fixed.gradients import Mask, straight_through
 from qemu_tidl.fixed.sums import centred, without_autocast
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
 from qemu_tidl.nn.fixed_tensor import REAL, FixedTensor
-from qemu_tidl.nn.folding import Source, along_outputs
+from qemu_tidl.nn.folding import Folded, Source, along_outputs
 from qemu_tidl.nn.live import live_float_sums, live_sums, on_device
 from qemu_tidl.nn.ranges import Ranged, uncalibrated
 from qemu_tidl.nn.readback import Readback
@@ -52,6 +52,7 @@ class Stage(Ranged):
         super().__init__(ranged, device)
         self.target: Target | None = None
         """The target as it applies to this layer, once its neighbours are known."""
+        self.mask = Mask.OUTPUT if ranged else Mask.NONE
         self._scratch = _Scratch()
 
     def run(
@@ -99,19 +100,21 @@ class Stage(Ranged):
 
     def float_parameters(self, layer: Layer, source: Source, device: torch.device) -> Parameters:
         """The float model's own parameters, folded and pruned."""
-        weight, bias, slope = source.folded(layer.op, device)[0]
+        weight, bias, slope = source.fold(layer.op, device).parameters()
         return Parameters(None if weight is None else self.pruned(weight), bias, slope)
 
     def parameters_of(self, layer: Layer, source: Source, device: torch.device, corrected: bool = True) -> Parameters:
         """The float parameters that get quantized; if not `corrected`, those of the equal float layer."""
-        return self.adjusted(layer.op, self._folded(layer, source, device)[0], corrected)
+        folded = self._folded(layer, source, device)
+        return self.corrected(folded) if corrected else folded.parameters()
 
     def forget_calibration(self) -> None:
         super().forget_calibration()
         self._scratch = _Scratch()
 
-    def _folded(self, layer: Layer, source: Source, device: torch.device) -> tuple[Parameters, Tensor | None]:
-        return source.folded(layer.op, device, drop_dead=getattr(self.target, "quantizer", "") != "ti")
+    def _folded(self, layer: Layer, source: Source, device: torch.device) -> Folded:
+        drop_dead = self.target is None or self.target.drops_dead_channels
+        return self.equalized(layer.op, source.fold(layer.op, device, drop_dead))
 
     def _statistics(
         self, layer: Layer, inputs: Sequence[FixedTensor], parameters: Parameters, may_lag: bool
@@ -148,14 +151,14 @@ class Stage(Ranged):
     ) -> tuple[tuple[Tensor, ...], Kernel]:
         operands, live = [x.operand for x in inputs], source.live
         self._scratch.bound = None
+        if live and self.bias_shift is not None:  # the running mean takes that correction over
+            self.bias_shift.zero_()
+        folded = self._folded(layer, source, inputs[0].values.device)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not live):
-            if live and self.bias_shift is not None:  # the running mean takes that correction over
-                self.bias_shift.zero_()
-            folded, factor = self._folded(layer, source, inputs[0].values.device)
-            parameters = self.adjusted(layer.op, folded)
+            parameters = self.corrected(folded)
         statistics = self._statistics(layer, inputs, parameters, may_lag=True)
         if statistics.unset:
-            self._take_range_from(layer, inputs, source, parameters)
+            self._take_range_from(layer, inputs, source, folded)
             statistics = self._statistics(layer, inputs, parameters, may_lag=False)
         _, kernel = self._quantize(layer, inputs, parameters, statistics, span)
 
@@ -165,20 +168,19 @@ class Stage(Ranged):
 
         observe = track if self.training and statistics.span and not self.frozen else None
         if live:
-            assert factor is not None and isinstance(layer.op, ops.Weighted)
-            sums = live_sums(layer.op, inputs[0], source, kernel, factor, self)
-            return (Step(layer, kernel, operands, exact=False).finish(sums, observe, gain=1.0),), kernel
-        step = Step(layer, _with_gradients(kernel, parameters, inputs[0]), operands, exact=False)
+            assert isinstance(layer.op, ops.Weighted)
+            sums = live_sums(layer.op, inputs[0], source, kernel, folded, self.output_gain)
+            return (Step(layer, kernel, operands, exact=False, mask=self.mask).finish(sums, observe, gain=1.0),), kernel
+        step = Step(layer, _with_gradients(kernel, parameters, inputs[0]), operands, exact=False, mask=self.mask)
         return step([x.values for x in inputs], observe), kernel
 
     @torch.no_grad()
-    def _take_range_from(
-        self, layer: Layer, inputs: Sequence[FixedTensor], source: Source, parameters: Parameters
-    ) -> None:
+    def _take_range_from(self, layer: Layer, inputs: Sequence[FixedTensor], source: Source, folded: Folded) -> None:
         """Start an uncalibrated layer off with this batch's range."""
         real = [centred(x.values, x.format) * x.format.true_scale for x in inputs]
-        if source.live and isinstance(layer.op, ops.Weighted):
-            sums = live_float_sums(layer.op, real[0], source, self)
+        parameters = folded.parameters()
+        if source.live:
+            sums = live_float_sums(layer.op, real[0], source, folded, self.output_gain)
         else:
             sums = float_sums(layer, parameters, real)
         self.track(torch.stack(activate(layer, parameters, sums).aminmax()), layer.activation, restart=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 from qemu_tidl.fixed.arrays import rounded_away
 from qemu_tidl.fixed.byte_sums import ByteSum, Geometry, byte_sum
 from qemu_tidl.fixed.format import Format
-from qemu_tidl.fixed.gradients import Observer, requantize_, requantize_to_bytes, straight_through
+from qemu_tidl.fixed.gradients import Mask, Observer, requantize_, requantize_to_bytes, straight_through
 from qemu_tidl.fixed.int32_stage import Int32Stage, int32_stage
 from qemu_tidl.fixed.sums import FLOAT32_EXACT, FloatSum, centred, without_autocast
 from qemu_tidl.graph import ops
@@ -21,6 +21,8 @@ from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.runtime.detection import detect
 from qemu_tidl.runtime.operations import combine, linear, max_pool, move, per_channel, window_sums
 from qemu_tidl.targets.base import Kernel, Operand
+
+_LARGE_DENSE = 1 << 19  # weights; below this, reading them as float32 costs less than the int8 kernel's call
 
 
 def quantize_input(real: Tensor, kernel: Kernel) -> Tensor:
@@ -43,7 +45,11 @@ class Weights:
     @cached_property
     def _in_bytes(self) -> ByteSum | None:
         op = self._op
-        if not isinstance(op, ops.Conv) or op.window.centred or self._weight.requires_grad:
+        if self._weight.requires_grad:
+            return None
+        if isinstance(op, ops.Dense) and self._weight.numel() >= _LARGE_DENSE:
+            return byte_sum(self._weight[..., None, None], Geometry((1, 1), (0, 0), (1, 1), 1), self._format)
+        if not isinstance(op, ops.Conv) or op.window.centred:
             return None
         geometry = Geometry(op.window.stride, op.window.padding, op.window.dilation, op.groups)
         return byte_sum(self._weight, geometry, self._format)
@@ -57,8 +63,9 @@ class Weights:
 
     def sums(self, x: Tensor, bias: Tensor | None, bias_peak: float, wide: bool) -> Tensor:
         fast = None if x.requires_grad or (bias is not None and bias.requires_grad) else self._in_bytes
-        if fast and (sums := fast(x, bias, bias_peak, wide)) is not None:
-            return sums
+        is_dense = isinstance(self._op, ops.Dense)  # which runs as a 1x1 convolution on a 1x1 map
+        if fast and (sums := fast(x.reshape(len(x), -1, 1, 1) if is_dense else x, bias, bias_peak, wide)) is not None:
+            return sums.reshape(len(x), 1, 1, -1) if is_dense else sums
         return self._in_floats(x, bias, bias_peak, wide)
 
 
@@ -77,10 +84,11 @@ class Step:
         *,
         exact: bool = True,
         weights: Weights | None = None,
+        mask: Mask = Mask.OUTPUT,
     ) -> None:
         self.layer, self.kernel, self.exact = layer, kernel, exact
         self.formats = [operand.format for operand in inputs]
-        self.weights = weights
+        self.weights, self._mask = weights, mask
         if weights is None and exact and kernel.weight is not None:
             self.weights = Weights(layer.op, kernel.weight, self.formats[0])
         self._accumulates = ops.accumulates(layer.op)
@@ -136,7 +144,7 @@ class Step:
         if self.exact and output.bits == 8 and not sums.requires_grad and not observe:
             values = requantize_to_bytes(sums, factor, *self.kernel.limits, output.signed, self.kernel.half)
         else:
-            values = requantize_(sums, factor, *self.kernel.limits, observe, self.kernel.half).float()
+            values = requantize_(sums, factor, *self.kernel.limits, observe, self.kernel.half, self._mask).float()
         if pool and pool.kind == "average":
             total = window_sums(values.float(), pool.window)
             values = requantize_(total, 1 / prod(pool.window.kernel), output.low - 1, output.high + 1)

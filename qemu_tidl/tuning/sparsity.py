@@ -34,7 +34,7 @@ def prune(model: nn.Module, sparsity: float, example: Any, *, layers: Sequence[s
     calls = _chosen(recording.calls, [layers] if isinstance(layers, str) else layers)
     for call in calls:
         with torch.inference_mode(False), torch.no_grad():  # a mask made in inference mode could not be trained with
-            weight = call.source.folded(call.layer.op, recording.device)[0].weight
+            weight = call.source.fold(call.layer.op, recording.device).parameters().weight
             assert weight is not None
             call.stage.keep = _largest(weight, call.stage.keep, sparsity)
     return [call.layer.name for call in calls]

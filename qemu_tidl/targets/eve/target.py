@@ -63,6 +63,10 @@ class Eve(Target):
             if getattr(self, name) not in values:
                 raise TidlError(f"Eve's {name} is {getattr(self, name)!r}; it must be {text}.")
 
+    @property
+    def drops_dead_channels(self) -> bool:
+        return self.quantizer == "tuned"
+
     def supports(self, op: ops.Op) -> bool:
         # TI's library was seen to lose Q in a Crop, which ruins every layer behind it.
         return isinstance(op, ops.Deconv) and op.depthwise and op.window.stride == (2, 2)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.rounding import clamp
+from qemu_tidl.graph import ops
 from qemu_tidl.targets.base import Span
 from qemu_tidl.targets.eve.arithmetic import SHIFT, accumulation, bias_factor, multiplier_for, q_of, top_of
 from qemu_tidl.targets.eve.quantizer import Request, q_for, smallest_divisor
@@ -71,6 +72,10 @@ def _finest_weight_q(request: Request) -> float:
     width = (max(high, 0.0) - min(low, 0.0)) * input_format.drift  # zero stays exact, for sparsity
     if width > (2**request.weight_bits - 1) * 256:
         raise TidlError(f"its weights span {low:.3g} to {high:.3g}, too wide for a weightsQ of 1. Scale them down")
+    if isinstance(request.layer.op, ops.Conv) and request.weight_bits == 8:
+        # Weights that fit int8 emulate up to twice as fast, which is worth a tenth of a bit.
+        symmetric = max(high / 127, -low / 128) * 255 * input_format.drift
+        width = symmetric if width <= symmetric < 1.07 * width else width
     bias_peak = 0.0 if request.parameters.bias is None else max(map(abs, request.extremes("bias")))
     return min(
         (2**request.weight_bits - 1) * 256 / width if width else inf,

@@ -1,0 +1,194 @@
+"""Our speed beside float's and the peers', as ratios within one run.
+
+python -m benchmarks.speed [training] [frames] [wide] [commands] [--target eve|SOC] [--device cuda]
+"""
+
+import argparse
+import contextlib
+import copy
+import io
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.optimization import fuse
+
+import qemu_tidl as qt
+from benchmarks import models
+from benchmarks.peers import freeze_observers, peers
+from benchmarks.timing import Job, fastest, machine, peak_bytes, report
+from examples.compare_dumps import write_dumps
+from qemu_tidl.cli import app
+from qemu_tidl.fixed.byte_sums import int8_is_exact
+
+Builder = Callable[[], nn.Module]
+Size = tuple[int, ...]
+
+TI_NETS = Path(os.environ.get("QEMU_TIDL_SHARED", "../shared"), "ti-vectors/nets")
+
+
+def target_of(options: argparse.Namespace) -> qt.targets.Target:
+    return qt.targets.Eve() if options.target == "eve" else qt.targets.C7x(soc=options.target)
+
+
+def settled(build: Builder, data: Tensor) -> nn.Module:
+    """With random weights, and BatchNorm statistics that fit them."""
+    model = build().to(data.device)
+    torch.optim.swa_utils.update_bn([data], model)
+    return model
+
+
+def channels_last(model: nn.Module) -> nn.Module:
+    return copy.deepcopy(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def calibrated(model: nn.Module, data: Tensor, target: qt.targets.Target, methods: tuple[str, ...] = ()) -> nn.Module:
+    return qt.calibrate(qt.prepare(model, data[:1], target=target), [data], methods=methods, progress=False)
+
+
+def step(model: nn.Module, data: Tensor) -> Job:
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-5, momentum=0.9)
+
+    def run() -> None:
+        model(data).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return run
+
+
+def frame(model: nn.Module, data: Tensor) -> Job:
+    model.eval()
+    return torch.no_grad()(lambda: model(data))
+
+
+def time_training(name: str, build: Builder, size: Size, options: argparse.Namespace) -> None:
+    plain = torch.randn(size, device=options.device)
+    data, model = plain.contiguous(memory_format=torch.channels_last), settled(build, plain)
+    # Ours gets the model and the batch as users have them, in NCHW, and the default calibration.
+    live = calibrated(model, plain[:8], target_of(options), ("equalization", "clipping", "rounding", "bias"))
+    frozen = copy.deepcopy(live)
+    qt.freeze(frozen)
+    jobs = {"float": step(channels_last(model), data), "ours": step(live, plain), "frozen": step(frozen, plain)}
+    jobs |= {peer: step(module, data) for peer, module in peers(model, data).items() if options.peers}
+    report(f"step, {name}", fastest(jobs, options.seconds))
+    report(f"its memory, {name}", {label: peak_bytes(job) for label, job in jobs.items()}, "MiB", 2**-20)
+
+
+def time_frames(name: str, build: Builder, size: Size, options: argparse.Namespace, ti_net: str = "") -> None:
+    samples = torch.rand(2, *size)
+    plain, data = samples[:1], samples[:1].contiguous(memory_format=torch.channels_last)
+    model, pixels = settled(build, samples).eval(), np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
+    jobs = {"float": frame(channels_last(fuse(model)), data)}
+
+    def add(label: str, program: qt.Program) -> None:
+        jobs[label] = lambda: program.run(pixels)
+
+    targets = {"": target_of(options)} | ({" 12 bits": qt.targets.Eve(12)} if options.target == "eve" else {})
+    for suffix, target in targets.items():
+        ours = calibrated(model, samples, target)
+        jobs[f"eval{suffix}"] = frame(ours, plain)
+        with tempfile.TemporaryDirectory() as folder:
+            qt.export(ours, samples, folder)
+            program = qt.load(folder)
+        pixels = pixels.astype(program.network.input_format(0).dtype)
+        add(f"run{suffix}", program)
+    if ti_net and TI_NETS.is_dir() and options.target == "eve":
+        add(f"run TI's {ti_net}", qt.load(TI_NETS / f"{ti_net}_net.bin", TI_NETS / f"{ti_net}_param.bin"))
+    if options.peers:
+        jobs |= {peer: frame(freeze_observers(module), data) for peer, module in peers(model, samples).items()}
+    report(f"frame, {name}", fastest(jobs, options.seconds))
+
+
+def chain(channels: list[int], **window: int) -> nn.Module:
+    pairs = zip(channels, channels[1:], strict=False)
+    padding = window.get("dilation", 1)
+    blocks = [(nn.Conv2d(a, b, 3, padding=padding, **window), nn.BatchNorm2d(b), nn.ReLU()) for a, b in pairs]  # type: ignore[arg-type]
+    return nn.Sequential(*(layer for block in blocks for layer in block))
+
+
+def training(options: argparse.Namespace) -> None:
+    for build in (models.jacintonet11, models.resnet18, models.mobilenet_v2):
+        time_training(build.__name__, build, (options.batch, 3, 224, 224), options)
+
+
+def frames(options: argparse.Namespace) -> None:
+    time_frames("jacintonet11", models.jacintonet11, (3, 224, 224), options, "j11")
+    time_frames("jsegnet21", models.jsegnet21, (3, 512, 1024), options, "jseg21")
+    time_frames("mobilenet_v2", models.mobilenet_v2, (3, 224, 224), options)
+
+
+def wide(options: argparse.Namespace) -> None:
+    """Shapes that nothing was tuned to."""
+    cases: dict[str, tuple[Builder, Size]] = {
+        "32x32, 4 layers": (lambda: chain([3, 16, 32, 32, 16]), (3, 32, 32)),
+        "odd channels": (lambda: chain([3, 19, 37, 53, 11]), (3, 97, 131)),
+        "dilated": (lambda: chain([3, 48, 48, 48], dilation=4), (3, 96, 96)),
+        "250 layers": (lambda: chain([3] + [16] * 250), (3, 32, 32)),
+        "unet": (models.unet, (3, 128, 128)),
+    }
+    for name, (build, size) in cases.items():
+        time_frames(name, build, size, options)
+        time_training(name, build, (32 if size[1] == 32 and "250" not in name else 8, *size), options)
+    time_frames("2048x1024", models.jsegnet21, (3, 1024, 2048), options)
+
+
+def commands(options: argparse.Namespace) -> None:
+    data = torch.rand(1, 3, 224, 224)
+    model = settled(models.resnet18, torch.rand(2, 3, 224, 224)).eval()
+    ours = calibrated(model, data, qt.targets.Eve())
+
+    def process(*arguments: str) -> Job:
+        return lambda: subprocess.run([sys.executable, *arguments], capture_output=True, check=False)
+
+    with tempfile.TemporaryDirectory() as name:
+        out = Path(name)
+        jobs: dict[str, Job] = {
+            "torch.onnx.export": lambda: torch.onnx.export(model, (data,), out / "float.onnx", verbose=False),
+            "its old exporter": lambda: torch.onnx.export(model, (data,), out / "old.onnx", dynamo=False),
+            "export": lambda: qt.export(copy.deepcopy(ours), data, out),
+            "with prepare and calibrate": lambda: qt.export(calibrated(model, data, qt.targets.Eve()), data, out),
+            "import": lambda: app(["import", str(out / "import_config.txt")], standalone_mode=False),
+        }
+        with contextlib.redirect_stdout(io.StringIO()):
+            times = fastest(jobs, options.seconds, warm_up=1)
+        report("resnet18", times)
+
+    with tempfile.TemporaryDirectory() as name:
+        write_dumps(Path(name), 320)
+        folders = [str(Path(name, side)) for side in ("import", "board")]
+        reader = "import sys, numpy, pathlib\nfor d in sys.argv[1:]: [numpy.fromfile(f, 'u1') for f in pathlib.Path(d).iterdir()]"
+        jobs = {
+            "NumPy reads the files": process("-c", reader, *folders),
+            "compare": process("-m", "qemu_tidl", "compare", *folders),
+            "with the net file": process("-m", "qemu_tidl", "compare", *folders, "--net", str(Path(name, "net.bin"))),
+        }
+        report("66 pairs of dumps, whole process", fastest(jobs, options.seconds))
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (training, frames, wide, commands)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
+    parser.add_argument("--target", default="eve", help="eve, or a C7x device such as am68a")
+    parser.add_argument("--device", default="cpu", help="where to train")
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--seconds", type=float, default=6, help="how long to time each row")
+    parser.add_argument("--no-peers", dest="peers", action="store_false")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    print(f"{machine()}, int8 kernels {'on' if int8_is_exact() else 'off'}, target {options.target}")
+    for name in options.parts or parts:
+        parts[name](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Each fast way of summing, against float64, on the values that would expose it."""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from qemu_tidl.fixed.format import Format
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.window import Window
+from qemu_tidl.runtime.operations import linear, move
+from qemu_tidl.runtime.step import Weights
+
+
+def random_conv(chance):
+    def pair(*choices):
+        return chance.choice(choices), chance.choice(choices)
+
+    groups = chance.choice([1, 1, 2, 8])
+    window = Window(pair(1, 2, 3, 5), pair(1, 2), pair(0, 1, 4), pair(1, 2))
+    return ops.Conv(groups * chance.choice([1, 3, 40]), groups * chance.choice([1, 5, 16]), window, groups)
+
+
+def weights_of(kind, shape):
+    low, high = {"int8": (-128, 127), "outliers": (-90, 127), "shifted": (-127, 128), "one-sided": (0, 255)}.get(
+        kind, (-1500, 2595)
+    )
+    weight = torch.randint(2, shape).float() * (high - low) + low
+    if kind == "outliers":
+        weight.view(-1)[torch.randint(weight.numel(), (6,))] = 165
+    return weight
+
+
+@pytest.mark.parametrize("kind", ["int8", "outliers", "shifted", "one-sided", "12 bits"])
+def test_sums_are_exact(kind):
+    chance = random.Random(kind)
+    for op in [random_conv(chance) for _ in range(30)] + [ops.Dense(1024, 512)]:
+        format = Format(1, chance.random() < 0.5, zero_point=chance.choice([0, 0, 7]))
+        shape = (2, op.in_channels, 11, 13) if isinstance(op, ops.Conv) else (2, 1, 1, 1024)
+        x = torch.randint(2, shape).float() * (format.high - format.low) + format.low
+        weight, bias = weights_of(kind, op.weight_shape), torch.randint(-9999, 9999, op.weight_shape[:1]).float()
+        expected = linear(op, x.double() - format.zero_point, weight.double(), bias.double())
+        for values in (x, x.to(torch.int8 if format.signed else torch.uint8)):
+            assert torch.equal(Weights(op, weight, format).sums(values, bias, 9999, True).double(), expected), op
+
+
+@pytest.mark.parametrize("isa", ["AVX2", "AVX512_CORE"])
+def test_sums_are_exact_on_a_cpu_without_vnni(isa):
+    """oneDNN's int8 kernels are silently wrong there, so the self-test must turn them off."""
+    script = (
+        "from qemu_tidl.fixed.byte_sums import int8_is_exact; from tests.test_sums import test_sums_are_exact as run;"
+        "assert not int8_is_exact(); run('int8'); run('12 bits')"
+    )
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": isa, "OMP_NUM_THREADS": "1"}
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_argmax_takes_the_first_of_equals(dtype):
+    limits = torch.iinfo(dtype)
+    x = torch.tensor([limits.min, limits.max, 5], dtype=dtype)[torch.randint(3, (2, 4, 16, 16))]
+    assert move(ops.ArgMax(), x)[0][:, 0].tolist() == x.numpy().argmax(1).tolist()
