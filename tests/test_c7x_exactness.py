@@ -164,3 +164,15 @@ def test_cuda_equals_the_cpu_in_every_tensor(seed):
         assert tensor.format == expected[data_id].format
         assert torch.equal(tensor.values.cpu().float(), expected[data_id].values.float())
     assert model.train()(data.cuda()).isfinite().all()
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_relu6_cuts_off_at_six_with_power_of_two_scales(bits, tmp_path):
+    layers = nn.Conv2d(3, 8, 3), nn.ReLU6(), nn.Conv2d(8, 8, 1), nn.ReLU6(), nn.AvgPool2d(2), nn.Conv2d(8, 4, 1)
+    float_model, data = nn.Sequential(*layers), 10 * torch.randn(4, 3, 10, 10)
+    layers[2].weight.data *= 4
+    model = calibrated(float_model, data, C7x("tda4vm", bits))
+    assert_all_agree(model, data[:1], tmp_path)
+    at_eight = nn.Sequential(*(nn.Hardtanh(0, 8) if isinstance(layer, nn.ReLU6) else layer for layer in layers))
+    expected = float_model(data)
+    assert (model(data) - expected).norm() < (at_eight(data) - expected).norm() / (5 if bits == 8 else 200)

@@ -8,7 +8,7 @@ import numpy as np
 from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.arrays import beside, times_rows
 from qemu_tidl.graph import ops
-from qemu_tidl.graph.graph import Activation, Layer
+from qemu_tidl.graph.graph import Layer
 from qemu_tidl.targets.base import Network, Span
 from qemu_tidl.targets.c7x import multiplier_path, shift_path
 from qemu_tidl.targets.c7x.record import (
@@ -35,9 +35,9 @@ _MOST_STRETCH = 3
 _NUDGE = 1 + 2.0**-18
 
 
-def arranged(job: Job, activation: Activation, span: Span) -> Job:
+def arranged(job: Job, span: Span) -> Job:
     """From a job that holds the model's own parameters, to the one that the export describes."""
-    (low, high), as_qdq = _usable(job, activation, span), job.options.prequantized
+    (low, high), as_qdq = _usable(job, span), job.options.prequantized
     bounds = (
         _multiplier_bounds(job, low, high, as_qdq) if job.role.multiplies else _shift_bounds(job, low, high, as_qdq)
     )
@@ -49,7 +49,7 @@ def arranged(job: Job, activation: Activation, span: Span) -> Job:
     return _with_room_for_bias(_off_the_edge(job)) if job.options.scale_type == 1 else _with_whole_bias_factor(job)
 
 
-def _usable(job: Job, activation: Activation, span: Span) -> Span:
+def _usable(job: Job, span: Span) -> Span:
     """The span with zero inside, and never so narrow that one unit of the accumulator crosses most of it."""
     steps = [1 / float(scale) for scale in job.scales]
     if isinstance(job.op, ops.Weighted):
@@ -57,7 +57,7 @@ def _usable(job: Job, activation: Activation, span: Span) -> Span:
     else:
         unit = math.prod(steps) if job.op == ops.Eltwise("product") else max(steps, default=0) / 64
     least = max(_LEAST_REACH, unit * 2.0 ** (job.role.bits - (4 if job.role.multiplies else 8)))
-    low, high = max(min(span[0], 0.0), activation.bounds[0]), min(max(span[1], 0.0), activation.bounds[1])
+    low, high = min(span[0], 0.0), max(span[1], 0.0)
     if not isinstance(job.op, ops.Weighted | ops.Input) and not any(x.format.signed for x in job.inputs):
         low = 0.0
     return (low, high) if high - low >= least else (low, low + least)

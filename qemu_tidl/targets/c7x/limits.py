@@ -140,9 +140,11 @@ def _hazards(network: Network, layer: Layer, record: C7xRecord) -> Iterator[_Bre
     if "bias_scale" in record.stored and kernel.bias is not None:
         bits = max(kernel.output.bits, formats[0].bits)
         most = shift_path.bias_unit(bits, formats[0].signed) << bits - 1
-        wanted = float(np.abs(record.given.bias).max()) * kernel.accumulator_scale
+        wanted = float(np.abs(record.given.bias).max()) * kernel.accumulator_scale * kernel.output.drift
         if (lost := (wanted - most) * kernel.gain) > 1 and wanted > 1.02 * most:
             problem = (
                 f"its bias is {wanted / most:.3g} times what the device can add, an error of up to {lost:.0f} levels"
             )
-            yield "warning", "bias-saturates", problem, "Put this layer in layers_16bit, or fine-tune after qt.freeze"
+            # Only a convolution's weights give way to its bias, and only where the scales are not kept.
+            other_type = "" if isinstance(layer.op, ops.Scale) else ", or use scale_type=0"
+            yield "warning", "bias-saturates", problem, f"Fine-tune after qt.freeze{other_type}"

@@ -39,6 +39,8 @@ class Role(NamedTuple):
     asymmetric: bool = False
     centred: bool = False
     """Asymmetric to the compiler, but a reader further on needs its zero point to be 0."""
+    stretches: bool = False
+    """Whether its ReLU6 may move to 8, because its readers' weights can undo that."""
 
 
 class Range(NamedTuple):

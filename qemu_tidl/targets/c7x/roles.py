@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from qemu_tidl.graph import ops
-from qemu_tidl.graph.graph import Graph, Layer
+from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.targets.c7x.compiler import has_range
 from qemu_tidl.targets.c7x.record import Role
+from qemu_tidl.targets.c7x.stretching import is_undone
 
 _ALWAYS, _NEVER = "00_00_00_00", "never"  # the latter sorts behind every version
 _MULTIPLIES_FROM = {
@@ -70,7 +71,11 @@ class Casting:
             if (kind == "move" and is_centred) or (_rejoins(graph, layer) and (is_centred or not is_free)):
                 needs_centre.update(layer.inputs)
             asymmetric = can and is_free and kind != "input"
-            roles.append(Role(bits, can, asymmetric, asymmetric and is_centred) if has_range(layer.op) else Role(bits))
+            stretches = (
+                self.scale_type == 1 and layer.activation is Activation.RELU6 and is_undone(graph, layer.outputs[0])
+            )
+            role = Role(bits, can, asymmetric, asymmetric and is_centred, stretches)
+            roles.append(role if has_range(layer.op) else Role(bits))
         return roles[::-1]
 
     def is_named(self, layer: Layer) -> bool:

@@ -13,7 +13,7 @@ from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
 from qemu_tidl.targets.base import ONNX_FILE, Finding, Kernel, Network, Operand, Parameters, Span, Target
-from qemu_tidl.targets.c7x import companions, compiler, handover, limits, prototxt
+from qemu_tidl.targets.c7x import companions, compiler, handover, limits, prototxt, stretching
 from qemu_tidl.targets.c7x.record import C7xRecord, Given, Job, Options, Peaks, Role, as_convolution
 from qemu_tidl.targets.c7x.roles import Casting
 
@@ -139,10 +139,13 @@ class C7x(Target):
         given = Given(None, *(None if values is None else values.detach() for values in parameters))
         peaks = Peaks(summary[:-2], *summary[-2:]) if len(summary) else Peaks()
         job = Job(as_convolution(layer.op), inputs, given, peaks, self._role(layer), self.options)
-        if compiler.has_range(layer.op):
-            assert span is not None
-            job = handover.arranged(job, layer.activation, span)
-        return compiler.derive(job)
+        if not compiler.has_range(layer.op):
+            return compiler.derive(job)
+        assert span is not None
+        low, high = max(span[0], layer.activation.bounds[0]), min(span[1], layer.activation.bounds[1])
+        drift = stretching.drift_of(job, (low, high))
+        job = handover.arranged(stretching.in_declared_units(job, drift), (low / drift, high / drift))
+        return stretching.in_true_units(compiler.derive(job), drift)
 
     def kernel(self, layer: Layer, inputs: Sequence[Operand], record: C7xRecord) -> Kernel:
         return record.kernel
