@@ -213,3 +213,11 @@ def test_what_an_activation_cuts_off_does_not_count_as_saturated(soc, tmp_path):
     frame, stream = np.fromfile(tmp_path / "input.bin", np.int8).reshape(3, 8, 8), qt.load(tmp_path).stream()
     assert stream.run(frame)[1].saturated <= 1
     assert stream.run(np.where(frame > 0, 127, -128))[1].saturated > 10
+
+
+def test_the_input_keeps_its_scale_before_a_large_bias(tmp_path):
+    float_model, data = nn.Conv2d(3, 4, 1), 12 * torch.rand(2, 3, 6, 6)
+    float_model.bias.data.fill_(20)
+    _, trace = assert_all_agree(calibrated(float_model, data, C7x("tda4vm", scale_type=0)), data[:1], tmp_path)
+    assert trace[0].format.inverse_scale == 8
+    assert trace.network.records[0].given.range.high < 8

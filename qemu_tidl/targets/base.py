@@ -256,10 +256,13 @@ class Network:
     def operands(self, layer: Layer, formats: dict[int, Format]) -> list[Operand]:
         return [Operand(formats[data_id], self.graph.shapes[data_id]) for data_id in layer.inputs]
 
-    def input_format(self, data_id: int) -> Format:
+    def input_kernel(self, data_id: int) -> Kernel:
         """Known even before the network is calibrated."""
         layer = self.graph.producers[data_id]
-        return self.target.kernel(layer, [], self.records[self.graph.layers.index(layer)]).output
+        return self.target.kernel(layer, [], self.records[self.graph.layers.index(layer)])
+
+    def input_format(self, data_id: int) -> Format:
+        return self.input_kernel(data_id).output
 
     def fit_frame(self, data_id: int, frame: Any) -> np.ndarray:
         """A caller's array as the network's input: checked, in the input's type, with any spare plane added."""

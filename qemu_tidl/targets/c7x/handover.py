@@ -183,7 +183,7 @@ def _with_whole_bias_factor(job: Job) -> Job:
 
 
 def against_headroom(network: Network, options: Options) -> Network:
-    """The compiler coarsens a PReLU's scale to make room for its readers' biases, and no Clip can pin it.
+    """The compiler coarsens a PReLU's or an input's scale to make room for its readers' biases; no Clip can pin it.
 
     Its range only sets a shift and cuts nothing off, so stating a narrower one undoes that.
     """
@@ -191,18 +191,21 @@ def against_headroom(network: Network, options: Options) -> Network:
     givens = {layer.outputs: record.given for layer, record in zip(graph.layers, network.records, strict=True)}
 
     def narrowed(layer: Layer, record: C7xRecord) -> C7xRecord:
+        is_converter = isinstance(layer.op, ops.Input) and not record.multiplies
+        if record.given.slope is None and not is_converter:
+            return record
         readers = [Peaks.of(givens[reader.outputs]) for reader in graph.consumers[layer.outputs[0]]]
         room, (low, high, _) = shift_path.next_bias(readers, options.scale_type), record.given.range
         inputs, role = network.operands(layer, network.formats), Role(record.kernel.output.bits)
-        for halvings in range(record.kernel.shift + 1):
+        for halvings in range(record.stored.get("shift", record.kernel.shift) + 1):
             given = replace(record.given, bounds=Range(low / 2**halvings, high / 2**halvings, clips=False))
             job = Job(layer.op, inputs, given, Peaks.of(given), role, options, next_bias=room)
             if shift_path.derive(job).kernel.output == record.kernel.output:
                 return replace(record, given=given)
+        remedy = "Give it a wider input_range" if is_converter else "Use a ReLU here"
         raise TidlError(
             f"Layer '{layer.name}': the compiler would coarsen its output, because the next layer's bias is {room:.3g} "
-            "times that layer's largest weight. Use a ReLU here, or C7x(scale_type=1)."
+            f"times that layer's largest weight. {remedy}, or use C7x(scale_type=1)."
         )
 
-    pairs = zip(graph.layers, network.records, strict=True)
-    return replace(network, records=tuple(r if r.given.slope is None else narrowed(layer, r) for layer, r in pairs))
+    return replace(network, records=tuple(map(narrowed, graph.layers, network.records)))
