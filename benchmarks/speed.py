@@ -13,6 +13,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,7 @@ from qemu_tidl.fixed.byte_sums import int8_is_exact
 Builder = Callable[[], nn.Module]
 Size = tuple[int, ...]
 
+READER = "import sys, numpy, pathlib; [numpy.fromfile(f, 'u1') for d in sys.argv[1:] for f in pathlib.Path(d).iterdir()]"
 TI_NETS = Path(os.environ.get("QEMU_TIDL_SHARED", "../shared"), "ti-vectors/nets")
 
 
@@ -108,7 +110,7 @@ def time_frames(name: str, build: Builder, size: Size, options: argparse.Namespa
 
 
 def chain(channels: list[int], **window: int) -> nn.Module:
-    pairs = zip(channels, channels[1:], strict=False)
+    pairs = pairwise(channels)
     padding = window.get("dilation", 1)
     blocks = [(nn.Conv2d(a, b, 3, padding=padding, **window), nn.BatchNorm2d(b), nn.ReLU()) for a, b in pairs]  # type: ignore[arg-type]
     return nn.Sequential(*(layer for block in blocks for layer in block))
@@ -164,9 +166,8 @@ def commands(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as name:
         write_dumps(Path(name), 320)
         folders = [str(Path(name, side)) for side in ("import", "board")]
-        reader = "import sys, numpy, pathlib\nfor d in sys.argv[1:]: [numpy.fromfile(f, 'u1') for f in pathlib.Path(d).iterdir()]"
         jobs = {
-            "NumPy reads the files": process("-c", reader, *folders),
+            "NumPy reads the files": process("-c", READER, *folders),
             "compare": process("-m", "qemu_tidl", "compare", *folders),
             "with the net file": process("-m", "qemu_tidl", "compare", *folders, "--net", str(Path(name, "net.bin"))),
         }

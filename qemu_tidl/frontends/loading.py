@@ -51,7 +51,8 @@ def load_model(
     for shape in shapes:
         if prod(shape) > MAX_TENSOR_VALUES:
             raise TidlError(
-                f"An input of {shape_text(shape)} is over the limit of {MAX_TENSOR_VALUES:,} values. Check --input-shape."
+                f"An input of {shape_text(shape)} is over the limit of {MAX_TENSOR_VALUES:,} values. "
+                "Check --input-shape."
             )
     if name.lower().endswith(".onnx"):
         from qemu_tidl.frontends.onnx_reader import read_onnx
