@@ -32,7 +32,9 @@ from qemu_tidl.fixed.byte_sums import int8_is_exact
 Builder = Callable[[], nn.Module]
 Size = tuple[int, ...]
 
-READER = "import sys, numpy, pathlib; [numpy.fromfile(f, 'u1') for d in sys.argv[1:] for f in pathlib.Path(d).iterdir()]"
+READER = (
+    "import sys, numpy, pathlib; [numpy.fromfile(f, 'u1') for d in sys.argv[1:] for f in pathlib.Path(d).iterdir()]"
+)
 TI_NETS = Path(os.environ.get("QEMU_TIDL_SHARED", "../shared"), "ti-vectors/nets")
 
 

@@ -58,8 +58,8 @@ def test_frozen_training_computes_what_the_device_does(seed):
 
 
 def test_ties_round_up_for_both_signs(tmp_path):
-    model = nn.Sequential(qt.nn.Input((-128, 127)), qt.nn.Conv2d(2, 1, 1, bias=False)).eval()
-    model[1].weight.data = torch.tensor([0.5, 0.5 - 255 / 256]).view(1, 2, 1, 1)
+    model = nn.Sequential(qt.nn.Input((-128, 127), target=Eve(7)), qt.nn.Conv2d(2, 1, 1, bias=False)).eval()
+    model[1].weight.data = torch.tensor([0.5, 0.5 - 127 / 128]).view(1, 2, 1, 1)
     model[1].stage.range.copy_(torch.tensor([-127.0, 127.0]))
     frame = torch.arange(-8.0, 8.0).view(1, 1, 4, 4) * torch.tensor([1, 0]).view(2, 1, 1)
     trace = assert_all_agree(model, frame, tmp_path)

@@ -15,7 +15,7 @@ from qemu_tidl.deploy.destination import TRACES, write_export
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
 from qemu_tidl.graph import ops
-from qemu_tidl.nn.recording import Recording, as_arguments, record
+from qemu_tidl.nn.recording import Recording, as_arguments, is_chaotic, record, without_tf32
 from qemu_tidl.runtime.program import Program
 from qemu_tidl.runtime.trace import Trace
 from qemu_tidl.targets.base import ONNX_FILE, Evidence, Finding, Kernel, Network, refuse_errors
@@ -49,7 +49,8 @@ def export(model: nn.Module, example: Any, folder: PathLike, *, preprocessing: d
     Nothing is written unless every check passes. Files in `folder` that no export wrote are left alone.
     """
     arguments = [argument[:1] for argument in as_arguments(example)]
-    in_float = record(model, arguments, in_float=True)
+    with without_tf32():
+        in_float = record(model, arguments, in_float=True)
     refuse_errors(in_float.target.violations(in_float.graph))
     findings = _specialized(in_float)
     exact = record(model, arguments)
@@ -68,8 +69,7 @@ def export(model: nn.Module, example: Any, folder: PathLike, *, preprocessing: d
         onnx_model = _float_onnx(in_float)
         files[ONNX_FILE], operators = onnx_model.SerializeToString(), {node.op_type for node in onnx_model.graph.node}
         onnx_error = _onnx_error(files[ONNX_FILE], in_float)
-        # A GPU's float kernels round to ten bits by default.
-        if not onnx_error <= _ONNX_TOLERANCE * (1 if in_float.device.type == "cpu" else 30):
+        if not onnx_error <= _ONNX_TOLERANCE and not is_chaotic(model, arguments):
             raise _fault(f"onnxruntime's result differs from the float model's by {onnx_error:.2%}")
 
     files |= target.companions(network, operators)

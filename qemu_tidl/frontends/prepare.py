@@ -17,7 +17,7 @@ from qemu_tidl.frontends.prepared import Prepared
 from qemu_tidl.frontends.tracing import trace
 from qemu_tidl.graph.graph import Graph
 from qemu_tidl.nn.base import DeviceModule
-from qemu_tidl.nn.recording import Recording, as_arguments, evaluating, record
+from qemu_tidl.nn.recording import Recording, as_arguments, evaluating, is_chaotic, record, without_tf32
 from qemu_tidl.targets import Eve
 from qemu_tidl.targets.base import Span, Target, refuse_errors
 
@@ -85,7 +85,7 @@ def convert(
     own_targets = (layer.target for layer in model.modules() if isinstance(layer, DeviceModule) and layer.target)
     tensors = [*model.parameters(), *model.buffers()]
     arguments = [argument.to(tensors[0].device) if tensors else argument for argument in as_arguments(example)]
-    with evaluating(model):
+    with evaluating(model), without_tf32():
         expected = _float_result(model, arguments)
         traced = trace(model, arguments, host)
     _check_names([*host, *cut_after], list(traced.module_outputs))
@@ -96,10 +96,16 @@ def convert(
     for module in set(prepared.modules()) - known:
         module.training = original.training
     prepared.to(arguments[0].device)
-    recording = record(prepared, arguments, in_float=True)
+    with without_tf32():
+        recording = record(prepared, arguments, in_float=True)
     recording.specialize()
-    if expected is not None and not recording.has_refusals:
-        _check_equal(expected, recording.result)
+    comparable = expected is not None and not recording.has_refusals
+    if comparable and not _are_close(expected, recording.result) and not is_chaotic(prepared, arguments):
+        raise TidlError(
+            "The traced model computes something else than the float one. It may change a tensor in place through "
+            "a view, test a tensor's type, or be random in eval(). Rewrite that code, or keep its module on the "
+            "host with host=[...]."
+        )
     return prepared, recording
 
 
@@ -135,20 +141,15 @@ def _check_names(names: Sequence[str], called: Sequence[str]) -> None:
             raise TidlError(f"The model calls no module named '{name}'. {hint}")
 
 
-def _check_equal(expected: Any, actual: Any) -> None:
+def _are_close(expected: Any, actual: Any) -> bool:
     """Tracing cannot see everything, such as a write through a view. This catches what it missed."""
     wanted, got = ([leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)] for result in (expected, actual))
-    for before, after in zip(wanted, got, strict=False):
-        if not before.isfinite().all():
-            raise TidlError(
-                "The float model returns NaN or infinite values on the example. Check its weights and the example."
-            )
-        if before.shape == after.shape and (
-            not before.is_floating_point() or (before - after).norm() <= 0.02 * before.norm() + 1e-4
-        ):
-            continue
+    if not all(tensor.isfinite().all() for tensor in wanted):
         raise TidlError(
-            "The traced model computes something else than the float one. It may change a tensor in place through "
-            "a view, test a tensor's type, or be random in eval(). Rewrite that code, or keep its module on the "
-            "host with host=[...]."
+            "The float model returns NaN or infinite values on the example. Check its weights and the example."
         )
+    return [x.shape for x in wanted] == [x.shape for x in got] and all(
+        (before - after).norm() <= 0.02 * before.norm() + 1e-4
+        for before, after in zip(wanted, got, strict=True)
+        if before.is_floating_point()
+    )

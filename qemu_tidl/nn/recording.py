@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,6 +82,11 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def without_tf32() -> AbstractContextManager[None]:
+    """For checks that compare two float results: cuDNN keeps ten bits by default, which deep models amplify."""
+    return torch.backends.cudnn.flags(enabled=False)
+
+
 def record(model: nn.Module, arguments: Sequence[Tensor], in_float: bool = False) -> Recording:
     """Run the model once in `eval()`, and keep the layers that its outputs depend on."""
     model = unwrapped(model)
@@ -100,6 +105,17 @@ def record(model: nn.Module, arguments: Sequence[Tensor], in_float: bool = False
     finally:
         active_tape.reset(token)
     return _finished(tape, _outputs(tape, result), result)
+
+
+def is_chaotic(model: nn.Module, arguments: Sequence[Tensor]) -> bool:
+    """Whether float32's own rounding shows in the outputs, as in a very deep untrained network.
+
+    No two ways of computing such a model in float agree, so comparing them proves nothing.
+    """
+    nudged = [argument.float() * (1 + 1e-6) for argument in arguments]
+    first, second = (record(model, inputs, in_float=True) for inputs in (arguments, nudged))
+    pairs = [(first.tensors[i].values, second.tensors[i].values) for i in first.graph.outputs]
+    return any((a - b).norm() > 1e-4 * a.norm() for a, b in pairs)
 
 
 def _outputs(tape: Tape, result: Any) -> list[int]:

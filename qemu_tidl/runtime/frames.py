@@ -16,7 +16,7 @@ from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph.ops import shape_text
 from qemu_tidl.runtime import pictures
 from qemu_tidl.runtime.pictures import Preprocessing, is_picture, normalization
-from qemu_tidl.targets.base import Kernel, Network
+from qemu_tidl.targets.base import Network
 
 Shapes = Sequence[Sequence[int]]
 Frames = Iterator[tuple[np.ndarray, ...]]
@@ -128,17 +128,12 @@ def _integers(
     slots = [
         _Slot(kernel.output, kernel.ties_away, shape, (1, *shape[1:]) if network.has_spare_plane(i) else shape)
         for i in ids
-        for shape, kernel in [(network.graph.shapes[i], _input_kernel(network, i))]
+        for shape, kernel in [(network.graph.shapes[i], network.input_kernel(i))]
     ]
     for path in files:
         with blame(path):
             for frame in _integers_in(path, slots, count, preprocessing):
                 yield tuple(network.fit_frame(i, x) for i, x in zip(ids, frame, strict=True))
-
-
-def _input_kernel(network: Network, data_id: int) -> Kernel:
-    layer = network.graph.producers[data_id]
-    return network.target.kernel(layer, [], network.records[network.graph.layers.index(layer)])
 
 
 def _integers_in(path: Path, slots: Sequence[_Slot], count: int | None, preprocessing: Preprocessing | None) -> Frames:

@@ -72,7 +72,7 @@ def max_pool(x: Tensor, window: Window, lowest: float = -torch.inf) -> Tensor:
     """`lowest` is the value of a window that holds only padding."""
     height, width = window.output_size(size_of(x))
     borders = window.borders(size_of(x))
-    if x.requires_grad or x.device.type != "cpu":
+    if x.requires_grad or (x.is_floating_point() and x.device.type != "cpu"):
         regular = window.rounding != "caffe" and not window.centred
         if regular and all(2 * pad <= size for pad, size in zip(window.padding, window.kernel, strict=True)):
             return F.max_pool2d(x, window.kernel, window.stride, window.padding, ceil_mode=window.rounding == "ceil")
