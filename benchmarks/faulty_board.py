@@ -55,7 +55,8 @@ def run_board(
     program: qt.Program, frame: np.ndarray, faults: Mapping[int, Fault], seed: int
 ) -> tuple[Tensors, list[int]]:
     """Every tensor, and the ids of those that their fault did change."""
-    tensors, changed = {}, []
+    tensors: Tensors = {}
+    changed = []
     for layer in program.graph.layers:
         inputs = [tensors[data_id] for data_id in layer.inputs]
         outputs = program.run_layer(layer, inputs) if inputs else [frame]
@@ -89,8 +90,9 @@ def interleaved(site: Site) -> np.ndarray:
 
 
 def padded_pitch(site: Site) -> np.ndarray | None:
-    width = site.rng.integers(1, 5)
-    padded = np.pad(site.values, [(0, 0), (site.rng.choice([0, width]),) * 2, (width, width)])
+    width = int(site.rng.integers(1, 5))
+    rows = int(site.rng.choice([0, width]))
+    padded = np.pad(site.values, [(0, 0), (rows, rows), (width, width)])
     return padded.ravel()[: site.values.size].reshape(site.values.shape) if site.is_map else None
 
 

@@ -26,15 +26,13 @@ from benchmarks import models
 from benchmarks.peers import freeze_observers, peers
 from benchmarks.timing import Job, fastest, machine, peak_bytes, report
 from examples.compare_dumps import write_dumps
-from qemu_tidl.cli import app
+from qemu_tidl.cli.app import app
 from qemu_tidl.fixed.byte_sums import int8_is_exact
 
 Builder = Callable[[], nn.Module]
 Size = tuple[int, ...]
 
-READER = (
-    "import sys, numpy, pathlib; [numpy.fromfile(f, 'u1') for d in sys.argv[1:] for f in pathlib.Path(d).iterdir()]"
-)
+READER = "import sys, os, numpy; [numpy.fromfile(f.path, 'u1') for d in sys.argv[1:] for f in os.scandir(d)]"
 TI_NETS = Path(os.environ.get("QEMU_TIDL_SHARED", "../shared"), "ti-vectors/nets")
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import qemu_tidl as qt
 from qemu_tidl.nn.recording import record
-from qemu_tidl.targets import Eve
+from qemu_tidl.targets import C7x, Eve
 from qemu_tidl.targets.eve import record as bounds
 from qemu_tidl.targets.eve.arithmetic import q_of
 from qemu_tidl.tuning.calibrate import METHODS
@@ -142,3 +142,18 @@ def test_tuned_networks_are_exact_and_stay_within_ti_s_values(seed, drop_in, tmp
             assert q_of(network.formats[layer.inputs[0]]) * stored.weight.q // stored.bias.q <= bounds.MAX_BIAS_FACTOR
         if stored.weight:  # every known way of rounding Q agrees on a whole divisor
             assert max(map(abs, stored.range)) % kernel.output.high == 0
+
+
+@pytest.mark.parametrize("target", [Eve(), C7x(soc="am68a"), C7x(soc="tda4vm")], ids=["eve", "am68a", "tda4vm"])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.Identity])
+def test_the_default_is_never_much_worse_than_plain_ranges(activation, target):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8, momentum=1.0), activation(), nn.Conv2d(8, 4, 3))
+    model(pictures(32))
+    assert decibels(model.eval(), target, METHODS) > decibels(model, target, ()) - 1
+
+
+def test_equalization_lifts_a_faint_tensor_to_the_device_s_finest_step():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.Conv2d(8, 4, 3)).eval()
+    model[0].weight.data /= 50
+    model[1].weight.data *= 200
+    assert decibels(model, Eve(), ["equalization"]) > decibels(model, Eve(), ()) + 12

@@ -106,9 +106,18 @@ def test_stateless_torch_calls_stay_on_the_device(data, tmp_path):
     assert [tensor.name for tensor in trace.values()] == ["input", "0", "max_pool2d", "max_pool2d#2", "view", "4"]
 
 
-@pytest.mark.parametrize("middle", [nn.Sigmoid(), nn.ReLU(inplace=True), Function(lambda x: x.add_(1))])
+def through_a_view(x):
+    x[:, :2].mul_(3)
+    return x
+
+
+@pytest.mark.parametrize(
+    "middle", [nn.Sigmoid(), nn.ReLU(inplace=True), Function(lambda x: x.add_(1)), Function(through_a_view)]
+)
 def test_float_code_between_layers_is_refused(middle, data):
-    with pytest.raises(qt.TidlError, match=r"Layer '2' reads a tensor that '(sigmoid|relu|add)' computed in float"):
+    with pytest.raises(
+        qt.TidlError, match=r"Layer '2' reads a tensor that '(sigmoid|relu|add|getitem)' computed in float"
+    ):
         qt.calibrate(nn.Sequential(qt.nn.Conv2d(4, 4, 1), middle, qt.nn.Conv2d(4, 4, 1)), [data])
     with pytest.raises(qt.TidlError, match=r"returns a tensor that .* qt.nn.Output"):
         qt.calibrate(nn.Sequential(qt.nn.Conv2d(4, 4, 1), middle), [data])

@@ -81,6 +81,14 @@ MODELS = {
         "Conv Flatten Dense",
     ),
     "mean": (lambda: Model(lambda m, x: x.mean((2, 3)).softmax(-1)), "Conv GlobalPool Softmax"),
+    "two means": (
+        lambda: Model(lambda m, x: x.mean(3).mean(2) + x.flatten(2).mean(-1)),
+        "Conv GlobalPool GlobalPool Eltwise",
+    ),
+    "two squeezes": (
+        lambda: Model(lambda m, x: F.adaptive_max_pool2d(x, 1).squeeze(-1).squeeze(-1)),
+        "Conv GlobalPool",
+    ),
     "norm subclass": (lambda: Model(lambda m, x: m.norm(x), norm=NormAct(8)), "Conv"),
     "frozen norm": (lambda: Model(lambda m, x: m.norm(x).clamp(0, 6), norm=FrozenNorm()), "Conv"),
     "scale chain": (
@@ -259,7 +267,7 @@ def test_a_write_through_a_view_is_caught(data):
         x[:, :4].mul_(3)
         return x
 
-    with pytest.raises(qt.TidlError, match="computes something else"):
+    with pytest.raises(qt.TidlError, match="changed in place through a view"):
         qt.prepare(Model(body), data)
 
 
@@ -291,3 +299,77 @@ def test_conversion_layers_count_toward_the_limit(data):
     with pytest.raises(qt.TidlError, match="limit is 256"):
         qt.prepare(nn.Sequential(nn.Conv2d(3, 8, 1), *blocks), data)
     assert len(record(qt.prepare(nn.Sequential(nn.Conv2d(3, 8, 1), *blocks[:60]), data), [data], True).calls) == 122
+
+
+def test_code_that_tracing_cannot_see_is_caught(data):
+    with pytest.raises(qt.TidlError, match="computes something else"):
+        qt.prepare(Model(lambda m, x: x.relu() if isinstance(x, torch.Tensor) else x), data)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: x[:, :, 1:-1, 2:],
+        lambda m, x: F.avg_pool2d(x, x.shape[2:]),
+        lambda m, x: F.interpolate(x, size=(32, 32)),
+        lambda m, x: F.interpolate(F.max_pool2d(x, 2), size=x.shape[2:]),
+    ],
+)
+@torch.no_grad()
+def test_another_input_size_means_what_it_does_in_float(body, data):
+    model, larger = Model(body).eval(), torch.randn(32, 3, 16, 16)
+    prepared = qt.calibrate(qt.prepare(model, data), [larger], methods=())
+    assert relative_error(prepared(larger), model(larger)) < 0.06
+
+
+def test_a_size_that_became_a_number_is_enforced(data):
+    prepared = qt.prepare(Model(lambda m, x: x[..., : x.shape[3] // 2]), data)
+    assert prepared(data[:2]).shape == (2, 8, 8, 4)
+    with pytest.raises(qt.TidlError, match="fixed to the example's 3x8x8; got 3x16x16"):
+        prepared(torch.randn(2, 3, 16, 16))
+
+
+def test_the_example_s_batch_size_is_never_baked_in(data):
+    with pytest.raises(qt.TidlError, match=r"Write x.size\(0\)"):
+        qt.prepare(Model(lambda m, x: x.reshape(len(x), -1, 4)), data, cut_after=["stem"])
+    with pytest.raises(qt.TidlError, match="depends on the batch's size"):
+        qt.prepare(Model(lambda m, x: x / x.size(0)), data)
+
+
+def test_the_host_s_part_trains_and_assigns_as_in_float(data):
+    def body(m, x):
+        x = m.norm(m.gate(x))
+        x[:, :2] = x[:, :2].exp()
+        x[:, 2:4] += 1
+        return m.drop(x)
+
+    model = Model(body, gate=nn.SiLU(), norm=nn.BatchNorm2d(8), drop=nn.Dropout())
+    prepared = qt.calibrate(qt.prepare(model, data, host=["gate"]), [data])
+    assert relative_error(prepared.eval()(data).detach(), model.eval()(data).detach()) < 0.03
+    assert (prepared.train()(data) == 0).float().mean() > 0.4
+    assert not torch.equal(prepared.norm.running_mean, model.norm.running_mean)
+
+
+def test_a_frozen_backbone_stays_frozen(data):
+    class Frozen(Model):
+        def forward(self, x):
+            with torch.no_grad():
+                x = self.norm(self.stem(x))
+            return self.head(x.relu())
+
+        def train(self, mode=True):
+            super().train(mode)
+            self.norm.eval()
+            return self
+
+    model = Frozen(None, norm=nn.BatchNorm2d(8), head=conv(1))
+    with torch.inference_mode():
+        prepared = qt.calibrate(qt.prepare(model.double(), data.double()), [data])
+    prepared.eval().train()(data).sum().backward()
+    assert [name for name, value in prepared.named_parameters() if value.grad is not None] == [
+        "head.weight",
+        "head.bias",
+    ]
+    assert prepared.norm.num_batches_tracked == 0
+    with pytest.raises(qt.TidlError, match=r"Call model.float"):
+        prepared.half()(data)

@@ -84,7 +84,7 @@ def test_a_page_stands_alone_and_names_stay_text(kind):
 
 def test_names_stay_text_in_the_terminal(capsys):
     model, data = oddly_named()
-    show_analysis(qt.analyze(model, [data], methods=()))
+    show_analysis(qt.analyze(model, [data], methods=()), every_layer=True)
     printed = capsys.readouterr().out
     assert all(name in printed for name in SHOWN)
     show_check(qt.check(model, data))

@@ -15,12 +15,14 @@ _HALF = torch.tensor(0.5)
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, values: list[Tensor], slope: float | Tensor) -> Tensor:
-        ctx.slope = slope
+        ctx.slope, ctx.is_contiguous = slope, source.is_contiguous()
         return values[0].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient * ctx.slope, None, None
+        # In the parameter's own layout, which spares the optimizer and DistributedDataParallel a copy.
+        result = gradient.new_empty(gradient.shape) if ctx.is_contiguous and not torch.is_grad_enabled() else None
+        return torch.mul(gradient, ctx.slope, out=result), None, None
 
 
 def straight_through(value: Tensor, source: Tensor | None, slope: float | Tensor = 1.0) -> Tensor:

@@ -5,23 +5,25 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from qemu_tidl.errors import TidlError
+from qemu_tidl.frontends.assumptions import SIZE_QUERIES, Axes, op_name
 from qemu_tidl.frontends.constants import Constant, call_method
 from qemu_tidl.frontends.lowering import Lowering
-from qemu_tidl.frontends.prepared import ADDED_LAYERS, Instruction, Prepared, Slot
-from qemu_tidl.frontends.sketch import Activations, Sketch
-from qemu_tidl.frontends.tracing import Traced, attribute_path, op_name
-from qemu_tidl.graph.graph import Layer
+from qemu_tidl.frontends.prepared import Instruction, Prepared, Slot
+from qemu_tidl.frontends.sketch import Activations, Detach, Sketch
+from qemu_tidl.frontends.tracing import Traced, attribute_path
 from qemu_tidl.nn.base import DeviceModule, Refusal
 from qemu_tidl.nn.boundary import Input, Output, leave
 from qemu_tidl.nn.fixed_tensor import FixedTensor
 from qemu_tidl.nn.reshaping import Slice
 from qemu_tidl.targets.base import Span, Target
 
-_SIZE_QUERIES = {"size", "dim", "numel", "getattr"}
+# These look at a size only to tell what is meant, and mean the same at any other.
+_SIZE_FREE = {"view", "reshape", "flatten", "interpolate"}
 
 
 class Assembly:
@@ -30,6 +32,7 @@ class Assembly:
     def __init__(self, traced: Traced, prepared: Prepared, target: Target, input_range: Span | None) -> None:
         self.traced, self.prepared, self.sketch = traced, prepared, Sketch(target)
         self.input_range = input_range
+        self._returned = set(_nodes(traced.result))
         self.constants: dict[fx.Node, Any] = {}
         self.on_device: dict[fx.Node, Any] = {}
         self.entered: dict[fx.Node, Activations] = {}
@@ -61,8 +64,15 @@ class Assembly:
                 elif behind_cut.intersection(inputs) or (kept and any(x in self.on_device for x in inputs)):
                     behind_cut.add(node)
                 elif not kept and (lowered := self._lower(node, module)) is not None:
-                    self.on_device[node] = lowered
+                    self.on_device[node] = self._detached(node, lowered)
         self._install()
+
+    def _detached(self, node: fx.Node, lowered: Any) -> Any:
+        """At the end of a `torch.no_grad()` block."""
+        block = self.traced.without_gradients
+        if node not in block or not isinstance(lowered, Activations) or (node.users and block.issuperset(node.users)):
+            return lowered
+        return self.sketch.place(f"{self._name(node)}.detach", Detach(), [lowered])
 
     def _holds_tensors(self, node: fx.Node) -> bool:
         return any(isinstance(leaf, Tensor) for leaf in tree_leaves(self.traced.values[node]))
@@ -136,8 +146,24 @@ class Assembly:
         try:
             if isinstance(module, DeviceModule):
                 return self.sketch.place(name, module, inputs)
-            convolved = all(op_name(user) == "conv2d" for user in node.users) and node not in _nodes(self.traced.result)
-            return Lowering(self.prepared, self.sketch, name, value, convolved).lower(function, args, dict(kwargs))
+            readers = {op_name(user) for user in node.users} | ({"return"} if node in self._returned else set())
+            sizes = Axes.NONE if function in _SIZE_FREE else self.traced.sizes.of(*node.all_input_nodes)
+            if function.endswith("_pool2d") and Axes.MAP in sizes and value.shape[2:] == (1, 1):
+                function, args, kwargs, sizes = (
+                    "adaptive_" + function.removeprefix("adaptive_"),
+                    (args[0], 1),
+                    {},
+                    Axes.NONE,
+                )
+            if Axes.BATCH in sizes:
+                raise Refusal(
+                    name, "it depends on the batch's size", "The device runs one frame: move it into the loss"
+                )
+            self.traced.sizes.baked |= sizes
+            takes_sizes = bool(self.traced.sizes.of(*node.all_input_nodes))
+            return Lowering(self.prepared, self.sketch, name, value, readers, takes_sizes).lower(
+                function, args, dict(kwargs)
+            )
         except Refusal as refusal:
             examples = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
             outputs = self.sketch.refuse(name, refusal.problem, refusal.fix, inputs, examples)
@@ -172,18 +198,18 @@ class Assembly:
                     source = self.on_device.get(node.all_input_nodes[0]) if node.all_input_nodes else None
                     if (
                         isinstance(source, Activations)
-                        and op_name(node) in _SIZE_QUERIES
+                        and op_name(node) in SIZE_QUERIES
                         and not self._holds_tensors(node)
                     ):
                         args: Any = (emit(_look_alike, (device[source.data_id],)), *fx.map_arg(node.args[1:], real))
                     else:
                         args = fx.map_arg(node.args, real)
-                    self.slots[node] = emit(self._function(node), args, fx.map_arg(node.kwargs, real))
+                    self.slots[node] = emit(self._on_host(node), args, fx.map_arg(node.kwargs, real))
 
         run_on_host(before)
         entries = {x.data_id: real(node) for node, x in self.entered.items()}
         for layer, module in layers:
-            self._register(layer, module)
+            self.prepared.adopt(layer.name, module)
             results = tuple(device[data_id] for data_id in layer.outputs)
             if isinstance(module, Input):
                 instructions.append(Instruction(Input.enter, (module, entries[layer.outputs[0]], True), {}, results[0]))
@@ -195,30 +221,22 @@ class Assembly:
         run_on_host(after)
         result = tree_map(lambda x: real(x) if isinstance(x, fx.Node) else x, self.traced.result)
         self.prepared.install(instructions, result)
+        if Axes.MAP in self.traced.sizes.baked:
+            self.prepared.fixed_sizes = [self.traced.values[node].shape[1:] for node in self.traced.arguments]
 
-    def _register(self, layer: Layer, module: nn.Module) -> None:
-        """In the place of the module that it stands for, if nothing else needs that one."""
-        modules = dict(self.prepared.named_modules())
-        if any(module is present for present in modules.values()):
-            return
-        weight = getattr(module, "weight", None)
-        for path, old in modules.items():
-            same_weight = weight is not None and getattr(old, "weight", None) is weight
-            is_plain = type(old).__module__.startswith("torch.nn.") and not isinstance(
-                old, nn.modules.batchnorm._BatchNorm
-            )
-            if (
-                path
-                and is_plain
-                and (same_weight or (path == layer.name and not old.state_dict() and not list(old.children())))
-            ):
-                self.prepared.set_submodule(path, module)
-                return
-        added = self.prepared.get_submodule(ADDED_LAYERS)
-        key = "".join(letter if letter.isalnum() else "_" for letter in layer.name)
-        while hasattr(added, key):
-            key += "_"
-        added.add_module(key, module)
+    def _on_host(self, node: fx.Node) -> Any:
+        """The node's function, with what tracing in `eval()` and on one batch took out of it put back."""
+        function, name, (path, owner) = self._function(node), op_name(node), self.traced.owners[node]
+        if name in ("view", "reshape") and Axes.BATCH in self.traced.sizes.baked:
+            first = tree_leaves(node.args[1:])[0]
+            if isinstance(first, int) and first == len(self.traced.values[self.traced.arguments[0]]):
+                raise TidlError(
+                    f"'{self._name(node)}' reshapes by len(x) or int(x.shape[0]), which tracing turns into the "
+                    "example's batch size. Write x.size(0) or x.shape[0]."
+                )
+        if "training" in node.kwargs and ("dropout" in name or isinstance(owner, nn.modules.batchnorm._BatchNorm)):
+            function = partial(_in_mode_of, owner if path else self.prepared, function)
+        return partial(_without_gradients, function) if node in self.traced.without_gradients else function
 
 
 def _nodes(template: Any) -> list[fx.Node]:
@@ -233,6 +251,16 @@ def _ancestors(nodes: Iterable[fx.Node], stop: Sequence[fx.Node] = ()) -> set[fx
             found.add(node)
             pending += [] if node in ends else node.all_input_nodes
     return found
+
+
+def _in_mode_of(owner: nn.Module, function: Any, *args: Any, **kwargs: Any) -> Any:
+    is_live = owner.training and not getattr(owner, "frozen", False)
+    return function(*args, **kwargs | {"training": kwargs["training"] or is_live})
+
+
+def _without_gradients(function: Any, *args: Any, **kwargs: Any) -> Any:
+    with torch.no_grad():
+        return function(*args, **kwargs)
 
 
 def _unchanged(x: Tensor) -> Tensor:

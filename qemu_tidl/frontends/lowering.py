@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from qemu_tidl import nn as device_nn
 from qemu_tidl.frontends.constants import Constant, ConstantAffine, evaluated
-from qemu_tidl.frontends.sketch import Activations, Detach, Sketch
+from qemu_tidl.frontends.sketch import Activations, Detach, Sketch, SliceCrop
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation
 from qemu_tidl.nn.base import DeviceModule, Refusal
-from qemu_tidl.nn.carrier import pair
+from qemu_tidl.nn.carrier import RESHAPES, pair
 from qemu_tidl.nn.folding import Norm
 from qemu_tidl.nn.stage import Stage
 
@@ -45,7 +45,10 @@ class Lowering:
     name: str
     expected: Any
     """What the call returned on the example."""
-    feeds_only_convolutions: bool
+    readers: set[str]
+    """The functions that read its result."""
+    takes_sizes: bool
+    """Whether any argument is computed from a tensor's size."""
 
     def lower(self, function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         method = getattr(self, "torch_" + _ALIASES.get(function, function), None)
@@ -137,7 +140,7 @@ class Lowering:
         self, input: Activations, pad: Sequence[int], mode: str = "constant", value: float | None = None
     ) -> Any:
         left, right, top, bottom, *others = [*pad, 0, 0, 0, 0]
-        if any(pad) and (mode != "constant" or value or any(others) or not self.feeds_only_convolutions):
+        if any(pad) and (mode != "constant" or value or any(others) or self.readers != {"conv2d"}):
             self._refuse(
                 f"it pads in mode '{mode}', and the device only pads with zeros inside a convolution",
                 "Use the convolution's own zero padding",
@@ -274,17 +277,21 @@ class Lowering:
     def torch_adaptive_max_pool2d(self, input: Activations, output_size: Any, return_indices: bool = False) -> Any:
         return self._pool(device_nn.AdaptiveMaxPool2d(output_size, return_indices), input)
 
-    def _reduce(self, pool: Any, x: Activations, dim: Any, keepdim: bool) -> Any:
-        if not isinstance(dim, Sequence) or sorted(axis % 4 for axis in dim) != [2, 3]:
+    def _reduce(self, function: str, pool: Any, x: Activations, dim: Any, keepdim: bool) -> Any:
+        if x.half_reduced and dim in (2, -1) and not keepdim:
+            x, dim = replace(x, half_reduced=False), (2, 3)
+        elif dim in (2, 3, -1, -2) and not keepdim and self.readers == {function} and x.example.dim() == 4:
+            return replace(x, half_reduced=True)
+        if x.half_reduced or not isinstance(dim, Sequence) or sorted(axis % 4 for axis in dim) != [2, 3]:
             self._refuse("the device reduces only over height and width at once")
         pooled = self._pool(pool, x)
         return pooled if keepdim else replace(self, name=self.name + ".flatten").torch_reshape(pooled)
 
     def torch_mean(self, input: Activations, dim: Any, keepdim: bool = False) -> Any:
-        return self._reduce(device_nn.AdaptiveAvgPool2d(1), input, dim, keepdim)
+        return self._reduce("mean", device_nn.AdaptiveAvgPool2d(1), input, dim, keepdim)
 
     def torch_amax(self, input: Activations, dim: Any, keepdim: bool = False) -> Any:
-        return self._reduce(device_nn.AdaptiveMaxPool2d(1), input, dim, keepdim)
+        return self._reduce("amax", device_nn.AdaptiveMaxPool2d(1), input, dim, keepdim)
 
     # Layers that move values.
 
@@ -294,7 +301,7 @@ class Lowering:
         return input
 
     def torch_detach(self, input: Activations) -> Any:
-        return self._place(Detach(), input, op=ops.Dropout())
+        return self._place(Detach(), input)
 
     def torch_dropout(self, input: Activations, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
         return self._place(device_nn.Dropout(p), input, op=ops.Dropout()) if p else input
@@ -306,6 +313,11 @@ class Lowering:
         before, after = input.example.shape, self.expected.shape
         if after == before:
             return input
+        if len(before) == 4 and after == (*before[:2], before[2] * before[3]):  # N x C x pixels, on the way to N x C
+            if self.readers in ({"mean"}, {"amax"}):
+                return replace(input, half_reduced=True)
+            if self.readers and self.readers <= RESHAPES:
+                return input
         if after != (before[0], before[1:].numel()):
             self._refuse(f"it reshapes {ops.shape_text(before)} to {ops.shape_text(after)}; the device only flattens")
         return self._place(device_nn.Flatten(), input, op=ops.Flatten())
@@ -335,7 +347,7 @@ class Lowering:
             counts = [channels.start, len(channels), shape[1] - channels.stop]
             input = self._place(device_nn.Slice([count for count in counts if count]), input)[bool(channels.start)]
         if (len(rows), len(columns)) != shape[2:]:
-            input = self._place(device_nn.Crop((rows.start, columns.start), (len(rows), len(columns))), input)
+            input = self._place(SliceCrop(*(index + [slice(None)] * 4)[2:4]), input)
         return input
 
     def torch_interpolate(
@@ -349,6 +361,8 @@ class Lowering:
         antialias: bool = False,
     ) -> Any:
         factors = tuple(new / old for new, old in zip(self.expected.shape[2:], input.example.shape[2:], strict=True))
+        if size is not None and not self.takes_sizes:
+            return self._place(device_nn.Upsample(size, None, mode, align_corners), input)
         return self._place(device_nn.Upsample(None, factors, mode, align_corners), input)
 
     def torch_softmax(self, input: Activations, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Any:

@@ -61,6 +61,7 @@ def prepare(
     return prepared
 
 
+@torch.inference_mode(False)  # so that the result can be trained
 def convert(
     model: nn.Module,
     example: Tensor | Sequence[Tensor] | None,
@@ -79,12 +80,13 @@ def convert(
     # A model from an ONNX file also answers to its nodes' names, which are the ones that messages show.
     paths = {getattr(module, "source_name", path): path for path, module in model.named_modules()}
     host, cut_after = ([paths.get(name, name) for name in names] for names in (host, cut_after))
-    original, model = model, copy.deepcopy(model)
+    original, model = model, _float32_copy(model)
     if isinstance(model, DeviceModule | nn.modules.batchnorm._BatchNorm):
         model = nn.Sequential(model).train(model.training)
     own_targets = (layer.target for layer in model.modules() if isinstance(layer, DeviceModule) and layer.target)
     tensors = [*model.parameters(), *model.buffers()]
     arguments = [argument.to(tensors[0].device) if tensors else argument for argument in as_arguments(example)]
+    arguments = [argument.float() if argument.is_floating_point() else argument.clone() for argument in arguments]
     with evaluating(model), without_tf32():
         expected = _float_result(model, arguments)
         traced = trace(model, arguments, host)
@@ -102,18 +104,27 @@ def convert(
     comparable = expected is not None and not recording.has_refusals
     if comparable and not _are_close(expected, recording.result) and not is_chaotic(prepared, arguments):
         raise TidlError(
-            "The traced model computes something else than the float one. It may change a tensor in place through "
-            "a view, test a tensor's type, or be random in eval(). Rewrite that code, or keep its module on the "
-            "host with host=[...]."
+            "The traced model computes something else than the float one. It may test a tensor's type, or be "
+            "random in eval(). Rewrite that code, or keep its module on the host with host=[...]."
         )
     return prepared, recording
+
+
+def _float32_copy(model: nn.Module) -> nn.Module:
+    try:
+        return copy.deepcopy(model).float()
+    except (RuntimeError, TypeError) as error:
+        raise TidlError(
+            f"The model cannot be copied: {str(error).splitlines()[0][:90]}. If it uses torch's pruning or "
+            "weight_norm, make its weights plain parameters first, with prune.remove or remove_weight_norm."
+        ) from None
 
 
 def _with_conversions(prepared: Prepared, example: Any, in_float: Recording) -> Graph:
     """The graph with the layers that convert between element types, which only a run in integers adds."""
     unset = [call for call in in_float.calls if call.stage.range is not None and call.stage.range.diff() < 0]
     for call in unset:
-        call.stage.range = torch.tensor([0.0 if call.layer.activation.rectifies else -1, 1], device=in_float.device)
+        call.stage.range = torch.tensor([0.0 if call.layer.activation.rectifies else -1.0, 1.0], device=in_float.device)
     graph = record(prepared, [argument[:1] for argument in as_arguments(example)]).graph
     for call in unset:
         call.stage.forget_calibration()
@@ -142,7 +153,7 @@ def _check_names(names: Sequence[str], called: Sequence[str]) -> None:
 
 
 def _are_close(expected: Any, actual: Any) -> bool:
-    """Tracing cannot see everything, such as a write through a view. This catches what it missed."""
+    """Tracing cannot see everything, such as a test of a tensor's type. This catches what it missed."""
     wanted, got = ([leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)] for result in (expected, actual))
     if not all(tensor.isfinite().all() for tensor in wanted):
         raise TidlError(

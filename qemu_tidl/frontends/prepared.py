@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
+import torch
 from torch import nn
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves, tree_map
 
 from qemu_tidl.errors import TidlError
+from qemu_tidl.graph.ops import shape_text
+from qemu_tidl.nn.base import DeviceModule
 
 ADDED_LAYERS = "tidl"
 """The child that holds the layers which replace no module, such as the sum of a residual block."""
@@ -43,9 +46,40 @@ class Prepared(nn.Module):
         vars(self).pop("forward", None)
         self.add_module(ADDED_LAYERS, nn.ModuleDict())
         self.argument_count = argument_count
+        self.fixed_sizes: list[torch.Size] | None = None
+        """The example's sizes, if the model's code turned them into plain numbers."""
+        self._with_own_train = () if type(model).train is nn.Module.train else (model,)
         self._instructions: list[Instruction] = []
         self._result: Any = None
         self.register_load_state_dict_post_hook(_forgive_shared_parameters)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for model in self._with_own_train:  # such as one that keeps its BatchNorms in `eval()`
+            model.train(mode)
+        return self
+
+    def __getitem__(self, index: int) -> nn.Module:
+        """A prepared `Sequential` keeps its positions."""
+        return [child for name, child in self.named_children() if name != ADDED_LAYERS][index]
+
+    def adopt(self, name: str, layer: nn.Module) -> None:
+        """Register a device layer, in the place of the torch module that it stands for if there is one."""
+        modules = dict(self.named_modules())
+        if any(layer is present for present in modules.values()):
+            return
+        weight = getattr(layer, "weight", None)
+        for path, old in modules.items():
+            if path and type(old).__module__.startswith("torch.nn.") and not hasattr(old, "running_mean"):
+                shares_weight = weight is not None and getattr(old, "weight", None) is weight
+                if shares_weight or (path == name and not old.state_dict() and not list(old.children())):
+                    self.set_submodule(path, layer)
+                    return
+        added = self.get_submodule(ADDED_LAYERS)
+        key = "".join(letter if letter.isalnum() else "_" for letter in name)
+        while hasattr(added, key):
+            key += "_"
+        added.add_module(key, layer)
 
     def install(self, instructions: list[Instruction], result: Any) -> None:
         """Slots count up from the arguments. Each is freed after its last use."""
@@ -59,14 +93,23 @@ class Prepared(nn.Module):
     def forward(self, *arguments: Any) -> Any:
         if len(arguments) != self.argument_count:
             raise TidlError(f"The model was prepared for {self.argument_count} inputs, and got {len(arguments)}.")
+        if self.fixed_sizes and self.fixed_sizes != (sizes := [argument.shape[1:] for argument in arguments]):
+            wanted, got = (" and ".join(map(shape_text, shapes)) for shapes in (self.fixed_sizes, sizes))
+            raise TidlError(
+                f"The model's code computes with its input's size, so it is fixed to the example's {wanted}; "
+                f"got {got}. Prepare the float model at that size too, and load this one's state_dict into it."
+            )
         slots = dict(enumerate(arguments))
 
         def read(value: Any) -> Any:
             return slots[value.index] if isinstance(value, Slot) else value
 
         for step in self._instructions:
-            args, kwargs = map_aggregate((step.args, step.kwargs), read)  # type: Any, Any
-            result = step.function(*args, **kwargs)
+            if isinstance(step.function, DeviceModule):  # the common case, in a third of the time
+                result = step.function(*[slots[slot.index] for slot in step.args])
+            else:
+                args, kwargs = map_aggregate((step.args, step.kwargs), read)  # type: Any, Any
+                result = step.function(*args, **kwargs)
             if isinstance(step.result, Slot):
                 slots[step.result.index] = result
             else:

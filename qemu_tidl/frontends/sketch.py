@@ -1,7 +1,7 @@
 """A captured model as small steps, and the `qt.nn` layers that they merge into."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.graph.merge import merge
-from qemu_tidl.graph.window import Borders
+from qemu_tidl.graph.window import Borders, Pair
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.boundary import Input
 from qemu_tidl.nn.fixed_tensor import REAL, FixedTensor
 from qemu_tidl.nn.folding import Affine
+from qemu_tidl.nn.reshaping import Crop
 from qemu_tidl.nn.scale import Scale
 from qemu_tidl.nn.tape import Tape, active_tape
 from qemu_tidl.targets.base import Target
@@ -30,13 +31,27 @@ class Activations:
     """Only its shape and type count."""
     borders: Borders = (0, 0, 0, 0)
     """Zero padding that the convolution which reads it has yet to take over."""
+    half_reduced: bool = False
+    """Whether it is on its way to a global pool that the model spells in two steps."""
 
 
 class Detach(DeviceModule):
     ranged = False
 
     def compute(self, x: FixedTensor) -> FixedTensor:
-        return FixedTensor(x.values.detach(), x.format, x.target, x.rank, x.contiguous, data_id=x.data_id)
+        return replace(x, values=x.values.detach())
+
+
+class SliceCrop(Crop):
+    """`x[:, :, rows, columns]`, at whatever size `x` has."""
+
+    def __init__(self, rows: slice, columns: slice) -> None:
+        super().__init__(0, 1)
+        self.slices = rows, columns
+
+    def op(self, size: Pair) -> ops.Crop:
+        rows, columns = (range(length)[part] for length, part in zip(size, self.slices, strict=True))
+        return ops.Crop((rows.start, columns.start), (len(rows), len(columns)))
 
 
 class Refused(DeviceModule):

@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from qemu_tidl.errors import TidlError
+from qemu_tidl.frontends.assumptions import Aliases, Axes, Sizes
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.boundary import Input, Output
 from qemu_tidl.nn.tape import Tape, active_tape
@@ -33,12 +34,9 @@ class Traced:
     owners: dict[fx.Node, tuple[str, nn.Module]]
     """The innermost module that made each node, and its path."""
     module_outputs: dict[str, list[fx.Node]]
-
-
-def op_name(node: fx.Node) -> str:
-    """One name for a function, its method and its in-place form."""
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
-    return name.strip("_")
+    without_gradients: set[fx.Node]
+    """The nodes that the model makes under `torch.no_grad()`."""
+    sizes: Sizes
 
 
 def attribute_path(node: fx.Node) -> str | None:
@@ -51,7 +49,7 @@ def trace(model: nn.Module, arguments: Sequence[Tensor], leaves: Collection[str]
     tracer = _Tracer(leaves, [argument.clone() for argument in arguments])
     root = _Root(model, tracer)
     try:
-        with torch.no_grad():
+        with torch.enable_grad():
             graph = tracer.trace(root)
     except Exception as error:
         libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
@@ -62,13 +60,21 @@ def trace(model: nn.Module, arguments: Sequence[Tensor], leaves: Collection[str]
         ]
         place = f" at {frames[-1].filename}:{frames[-1].lineno}, `{frames[-1].line}`" if frames else ""
         module = tracer.scopes[-1][0]
-        remedy = f"leave it on the host with host=['{module}']" if module else "cut the model with cut_after=[...]"
+        remedy = f"host=['{module}']" if module else "host=[...], once it is in a module of its own"
         raise TidlError(
             f"Cannot trace {f'module {module!r}' if module else 'the model'}{place}: {error}. "
-            f"Rewrite that line, {remedy}, or build the model from qt.nn layers, which need no tracing."
+            f"Rewrite that code, leave it on the host with {remedy}, or build the model from qt.nn layers."
         ) from None
     nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
-    return Traced(nodes, tracer.arguments, tracer.result, tracer.values, tracer.owners, tracer.module_outputs)
+    found = tracer.values, tracer.owners, tracer.module_outputs, tracer.without_gradients, tracer.sizes
+    return Traced(nodes, tracer.arguments, tracer.result, *found)
+
+
+def assignment(x: Tensor, index: Any, value: Any) -> Tensor:
+    """`x[index] = value`, on a copy."""
+    result = x.clone()
+    result[index] = value
+    return result
 
 
 class _Root(nn.Module):
@@ -82,6 +88,7 @@ class _Root(nn.Module):
         arguments = list(packed)
         self.tracer.arguments = [argument.node for argument in arguments]
         self.tracer.result = tree_map(self.tracer.create_arg, self.model(*arguments))
+        fx.map_arg(tree_leaves(self.tracer.result), self.tracer.aliases.check)
 
 
 class _Proxy(fx.Proxy):
@@ -91,7 +98,12 @@ class _Proxy(fx.Proxy):
         value = self.tracer.values[self.node]
         if isinstance(value, Tensor) and convert is not len and self.node in self.tracer.from_inputs:
             raise fx.proxy.TraceError("the code depends on a tensor's values, and the device runs one fixed graph")
-        return convert(value)
+        result = convert(value)
+        if convert is not len and convert is not bool:  # a branch on a size is the example's for good
+            self.tracer.sizes.baked |= self.tracer.sizes.of(self.node)
+        elif convert is len and isinstance(value, Tensor) and self.node in self.tracer.from_inputs:
+            self.tracer.sizes.baked |= Axes.BATCH
+        return result
 
     __len__ = partialmethod(_concrete, len)
     __bool__ = partialmethod(_concrete, bool)
@@ -109,10 +121,16 @@ class _Proxy(fx.Proxy):
 
     def _update(self, operation: Callable[[Any, Any], Any], other: Any) -> fx.Proxy:
         result = operation(self, other)
-        if isinstance(self.tracer.values[self.node], Tensor):  # every alias sees the change, as in torch
-            self.node = result.node
-            return self
-        return result
+        return self.become(result) if isinstance(self.tracer.values[self.node], Tensor) else result
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.become(self.tracer.create_proxy("call_function", assignment, (self, index, value), {}))
+
+    def become(self, result: fx.Proxy) -> fx.Proxy:
+        """An in-place change: every name for this tensor sees it, as in torch."""
+        self.tracer.aliases.written(self.tracer.values[self.node], result.node)
+        self.node = result.node
+        return self
 
     __iadd__ = partialmethod(_update, operator.add)
     __isub__ = partialmethod(_update, operator.sub)
@@ -133,6 +151,8 @@ class _Tracer(fx.Tracer):
         self.scopes: list[tuple[str, nn.Module]] = [("", nn.Module())]
         self.arguments: list[fx.Node] = []
         self.result: Any = None
+        self.without_gradients: set[fx.Node] = set()
+        self.sizes, self.aliases = Sizes(), Aliases()
         self._computing = False
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
@@ -162,19 +182,24 @@ class _Tracer(fx.Tracer):
         name = target if isinstance(target, str) else getattr(target, "__name__", "")
         in_place = (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
         if in_place and kind in ("call_function", "call_method") and args and isinstance(args[0], _Proxy):
-            args[0].node = proxy.node
-            return args[0]
+            return args[0].become(proxy)
         return proxy
 
     def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **options: Any) -> fx.Node:
         node = super().create_node(kind, target, args, kwargs, *more, **options)
         if kind == "placeholder" or self.from_inputs.intersection(node.all_input_nodes):
             self.from_inputs.add(node)
+        if not torch.is_grad_enabled():
+            self.without_gradients.add(node)
         self._computing = True
         try:
-            self.owners[node], self.values[node] = self.scopes[-1], self._compute(node)
+            with torch.no_grad():
+                self.owners[node], self.values[node] = self.scopes[-1], self._compute(node)
         finally:
             self._computing = False
+        if node in self.from_inputs and kind != "output":
+            self.sizes.note(node, self.values)
+            self.aliases.note(node, self.values[node])
         return node
 
     def _compute(self, node: fx.Node) -> Any:

@@ -63,13 +63,13 @@ class DeviceModule(nn.Module):
         raise NotImplementedError
 
     def _fixed(self, x: Tensor) -> FixedTensor:
-        if isinstance(x, Carrier) and x.fixed:
-            if self.target and self.target != x.fixed.target:
+        if isinstance(x, Carrier) and (fixed := x.fixed):
+            if self.target and self.target != fixed.target:
                 raise TidlError(
                     f"Layer '{self.name}' is for {self.target}, and its input comes from a layer for "
-                    f"{x.fixed.target}. Give the first layer the target; the others follow it."
+                    f"{fixed.target}. Give the first layer the target; the others follow it."
                 )
-            return x.fixed
+            return fixed
         tape = active_tape.get()
         if self.input is None:
             raise TidlError(f"Layer '{self.name}' belongs to a prepared model. Call that model, not its parts.")

@@ -49,6 +49,11 @@ class Input(Stage):
         if self.fixed_range:
             self.range.copy_(self.range.new_tensor(self.fixed_range))
 
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        if self.fixed_range:  # what the caller asked for outranks the checkpoint
+            self.forget_calibration()
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """The target goes into torch's metadata, where code that averages checkpoints cannot damage it."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -63,6 +68,10 @@ class Input(Stage):
         if not isinstance(x, Tensor) or x.dim() not in (2, 4) or not x.numel():
             got = f"a tensor of {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
             raise TidlError(f"Input '{self.name}' got {got}, and needs a batch of N x C x H x W or of N x features.")
+        if self.range.dtype != torch.float32:
+            raise TidlError(
+                f"The model was cast to {self.range.dtype}, and device layers need float32. Call model.float()."
+            )
         tape, real = active_tape.get(), x.as_subclass(Tensor).float()
         real = real[:, None, None] if x.dim() == 2 else real
         fixed = FixedTensor(real, REAL, self.model_target, x.dim(), x.is_contiguous())

@@ -1,6 +1,7 @@
 """What a drop-in layer returns: real values that still know the integers behind them."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -25,26 +26,34 @@ class Carrier(Tensor):
     Only the few calls that need no state of their own stay on the device: flattening, max pooling, dropout.
     """
 
-    fixed: FixedTensor | None = None
+    _origin: tuple[FixedTensor, int] | None = None
 
     @staticmethod
     def of(fixed: FixedTensor) -> "Carrier":
-        carrier = fixed.real().as_subclass(Carrier)
-        carrier.fixed = fixed
+        # Tensors made in inference mode do not count their changes.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            real = fixed.real()
+            carrier = real.as_subclass(Carrier)
+        carrier._origin = fixed, real._version
         return carrier
+
+    @property
+    def fixed(self) -> FixedTensor | None:
+        """None once the values have been changed in place."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return self._origin[0] if self._origin and self._origin[1] == self._version else None
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         first = args[0] if args and isinstance(args[0], Carrier) else None
-        if first is not None and first.fixed and (kept := _kept_on_device(name, first.fixed, func, args[1:], kwargs)):
+        fixed = None if first is None else first.fixed
+        if fixed and (kept := _kept_on_device(name, fixed, func, args[1:], kwargs)):
             return Carrier.of(kept)
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
-        changes_first = _is_in_place(name) or kwargs.get("inplace")
-        if first is not None and changes_first:
-            first.fixed = None
-        if (tape := active_tape.get()) and isinstance(result, Tensor) and (result is not first or changes_first):
+        is_untouched = first is not None and result is first and first.fixed is fixed
+        if (tape := active_tape.get()) and isinstance(result, Tensor) and not is_untouched:
             tape.last_float_op = name.strip("_")
         return result
 
@@ -54,14 +63,8 @@ class Carrier(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
-
-
-def _is_in_place(name: str) -> bool:
-    if name.startswith("__"):
-        return name == "__setitem__" or (name.startswith("__i") and hasattr(Tensor, "__" + name[3:]))
-    return name.endswith("_") and name != "requires_grad_"
 
 
 def _kept_on_device(name: str, x: FixedTensor, func: Callable[..., Any], args: Any, kwargs: Any) -> FixedTensor | None:

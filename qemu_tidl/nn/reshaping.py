@@ -50,18 +50,21 @@ class Crop(DeviceModule):
 
     def __init__(self, offset: Pair | int, size: Pair | int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.op = ops.Crop(pair(offset), pair(size))
+        self.offset, self.size = pair(offset), pair(size)
+
+    def op(self, size: Pair) -> ops.Crop:
+        return ops.Crop(self.offset, self.size)
 
     def compute(self, x: FixedTensor) -> FixedTensor:
-        layer, channels = self._layer(self.op), x.frame_shape[0]
+        op, channels = self.op(x.frame_shape[1:]), x.frame_shape[0]
+        layer = self._layer(op)
         layer.output_shapes([x.frame_shape])
-        if x.target.supports(self.op):
+        if x.target.supports(op):
             return self.stage.run(layer, [x])[0]
-        (top, left), count = self.op.offset, 0
-        while x.frame_shape[1:] != self.op.size:
+        (top, left), count = op.offset, 0
+        while x.frame_shape[1:] != op.size:
             rows, columns = (
-                min(has - wants, _MOST_CROPPED_AT_ONCE)
-                for has, wants in zip(x.frame_shape[1:], self.op.size, strict=True)
+                min(has - wants, _MOST_CROPPED_AT_ONCE) for has, wants in zip(x.frame_shape[1:], op.size, strict=True)
             )
             row, column = min(top, rows), min(left, columns)
             conv = ops.Conv(channels, channels, Window((rows + 1, columns + 1)), channels)

@@ -261,11 +261,6 @@ class Network:
         layer = self.graph.producers[data_id]
         return self.target.kernel(layer, [], self.records[self.graph.layers.index(layer)])
 
-    def input_kernel(self, data_id: int) -> Kernel:
-        """Known even before the network is calibrated."""
-        layer = self.graph.producers[data_id]
-        return self.target.kernel(layer, [], self.records[self.graph.layers.index(layer)])
-
     def input_format(self, data_id: int) -> Format:
         return self.input_kernel(data_id).output
 

@@ -15,14 +15,16 @@ from qemu_tidl.progress import progress_bar
 from qemu_tidl.tuning.equalization import equalize
 from qemu_tidl.tuning.refinement import reaching_outputs, refine
 from qemu_tidl.tuning.samples import chunks
-from qemu_tidl.tuning.sensitivity import sensitivities
+from qemu_tidl.tuning.sensitivity import score_tensors, sensitivities
 from qemu_tidl.tuning.survey import Survey, stages_of
 
 METHODS = ("equalization", "clipping", "rounding", "bias")
 Model = TypeVar("Model", bound=nn.Module)
 
 _SENSITIVITY_VALUES = 1 << 21
+_BYTES = ((0.0, 255.0), (-128.0, 127.0))
 _HEADROOM = 1.15  # on the scores, where saturating would hide the very class that stands out
+_TOLERATED_LOSS = 1.1  # on the samples themselves, since the gains also allow for other data
 _FEWEST_FRAMES = 4  # below this, the methods would fit the samples and not the data
 
 
@@ -52,35 +54,49 @@ def calibrate(
         survey = Survey(model, progress_bar(chunks(model, batches, max_frames), "Measuring ranges", progress))
         frames, entering = survey.frames()
         step = -(-frames[0].numel() // _SENSITIVITY_VALUES)
-        recording = record(model, [argument[::step] for argument in frames], in_float=True)
-        recording.specialize()
-        for stage in model.modules():
-            if isinstance(stage, Stage):
-                stage.forget_calibration()
-                stage.input_gain = stage.output_gain = None
-        _set_ranges(recording, survey, {})
-        if methods and len(frames[0]) >= _FEWEST_FRAMES:
-            with without_autocast(recording.device):
-                _improve(model, recording, survey, [argument[:1] for argument in frames], entering, methods, progress)
+        few = [argument[::step] for argument in frames]
+        in_float = record(model, few, in_float=True)
+        in_float.specialize()
+        _start_afresh(model, in_float, survey)
+        if not methods or len(frames[0]) < _FEWEST_FRAMES:
+            return model
+        with without_autocast(in_float.device):
+            exact = record(model, few)
+            if "equalization" in methods and any(call.source.weight is not None for call in in_float.calls):
+                plain_error = _score_error(exact, in_float)
+                kernels = {call.layer.name: call.kernel for call in exact.calls if call.kernel}
+                _set_ranges(in_float, survey, equalize(in_float, kernels, survey, sensitivities(in_float)))
+                # Its estimate knows nothing of a device's other limits, such as a small bias.
+                if _score_error(exact := record(model, few), in_float) > _TOLERATED_LOSS * plain_error:
+                    _undo_gains(in_float, survey)
+                    exact = record(model, few)
+            if set(methods) - {"equalization"}:
+                inputs = dict(zip(exact.graph.inputs, entering, strict=True))
+                refine(exact, progress_bar(exact.calls, "Correcting layers", progress), inputs, survey, methods)
     return model
 
 
-def _improve(
-    model: nn.Module,
-    in_float: Recording,
-    survey: Survey,
-    frame: list[Tensor],
-    entering: list[Tensor],
-    methods: Collection[str],
-    progress: bool,
-) -> None:
-    if "equalization" in methods and any(call.source.weight is not None for call in in_float.calls):
-        kernels = {call.layer.name: call.kernel for call in record(model, frame).calls if call.kernel}
-        _set_ranges(in_float, survey, equalize(in_float, kernels, survey, sensitivities(in_float)))
-    if set(methods) - {"equalization"}:
-        exact = record(model, frame)
-        inputs = dict(zip(exact.graph.inputs, entering, strict=True))
-        refine(exact, progress_bar(exact.calls, "Correcting layers", progress), inputs, survey, methods)
+def _start_afresh(model: nn.Module, in_float: Recording, survey: Survey) -> None:
+    for stage in model.modules():
+        if isinstance(stage, Stage):
+            stage.forget_calibration()
+            stage.input_gain = stage.output_gain = None
+    _set_ranges(in_float, survey, {})
+
+
+def _undo_gains(in_float: Recording, survey: Survey) -> None:
+    """With ones, since the processes of a distributed run must end with the same buffers whatever their data."""
+    for _, stage in stages_of(in_float):
+        for gain in (stage.input_gain, stage.output_gain):
+            if gain is not None:
+                gain.fill_(1)
+    _set_ranges(in_float, survey, {})
+
+
+def _score_error(exact: Recording, in_float: Recording) -> float:
+    pairs = zip(score_tensors(exact), score_tensors(in_float), strict=True)
+    scores = [(exact.tensors[ours].real(), in_float.tensors[theirs].real()) for ours, theirs in pairs]
+    return sum(float((got - wanted).norm() / (wanted.norm() + 1e-30)) for got, wanted in scores)
 
 
 def _set_ranges(recording: Recording, survey: Survey, gains: dict[str, Tensor]) -> None:
@@ -92,9 +108,7 @@ def _set_ranges(recording: Recording, survey: Survey, gains: dict[str, Tensor]) 
         extremes = survey.extremes[call.layer.name] * gains.get(call.layer.name, 1.0)
         low, high = float(extremes.min()), float(extremes.max())
         if survey.whole_inputs.get(call.layer.name) and high > 1:  # raw pixels enter as they are
-            low, high = (
-                (0, 255) if low >= 0 and high <= 255 else (-128, 127) if low >= -128 and high <= 127 else (low, high)
-            )
+            low, high = next((span for span in _BYTES if span[0] <= low and high <= span[1]), (low, high))
         if call.layer.inputs and call.layer.outputs[0] in scores:
             lowest, highest = call.layer.activation.bounds
             low, high = max(lowest, low * _HEADROOM), min(highest, high * _HEADROOM)

@@ -66,7 +66,7 @@ def equalize(
             continue
         peaks, kernel = _likely_peaks(survey, layer.name), kernels[layer.name]
         weights = _log_floored(sensitivity[layer.name].gain.cpu())
-        terms.append(_Term(outputs, weights, peaks.log() - np.log(kernel.output.high), outputs, torch.tensor(PINNED)))
+        terms.append(_activation_term(kernel, peaks, outputs, weights))
         if absorbs_gains(call) and len(outputs) == len(kernel.weight):
             weight = call.stage.parameters_of(layer, call.source, recording.device).weight
             assert weight is not None
@@ -99,6 +99,16 @@ def _likely_peaks(survey: Survey, name: str) -> Tensor:
 
 def _log_floored(values: Tensor) -> Tensor:
     return (values + _FLOOR * values.mean() + 1e-30).log()
+
+
+def _activation_term(kernel: Kernel, peaks: Tensor, outputs: Tensor, weights: Tensor) -> _Term:
+    steps, channels, pinned = (peaks / kernel.output.high).log(), outputs, torch.tensor([PINNED])
+    if kernel.output.true_scale > 2.5 * float(steps.max().exp()):  # the device has no finer step than this one
+        steps, channels = (
+            torch.cat([steps, steps.new_tensor([kernel.output.true_scale]).log()]),
+            torch.cat([outputs, pinned]),
+        )
+    return _Term(outputs, weights, steps, channels, pinned)
 
 
 def _weight_term(

@@ -43,11 +43,11 @@ def refine(
             activated = activate(layer, parameters, sums)
             if "clipping" in methods and first not in unclipped:
                 _clip(call, activated, recording.tensors[first].format.peak, survey.spread(layer.name))
-            if "rounding" in methods and parameters.weight is not None and is_learnable(layer.op, x_float[0]):
+            if "rounding" in methods and parameters.weight is not None and is_learnable(layer.op):
                 kernel = stage.bound(layer, x, call.source, call.span)[1].kernel
                 stage.weight_shift = weight_shift(layer.op, parameters.weight, kernel, x[0])
             if "bias" in methods and parameters.weight is not None:
-                _correct_bias(call, x, sums)
+                _correct_bias(call, x, sums if parameters.slope is None else activated)
             outputs: tuple[Tensor, ...] = (merged_pool_in_float(layer, activated),)
             del sums, activated
         else:
@@ -83,7 +83,7 @@ def _clip(call: Call, values: Tensor, levels: int, spread: float) -> None:
 
 
 def _correct_bias(call: Call, x: list[FixedTensor], wanted: Tensor) -> None:
-    """Take each channel's typical error out, given the float model's sums."""
+    """Take each channel's typical error out, given the float model's sums, behind the slope if there is one."""
     layer, stage = call.layer, call.stage
     if isinstance(layer.op, ops.Deconv) and x[0].target.needs_tail(layer.op, has_extras=True):
         return

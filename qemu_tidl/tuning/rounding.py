@@ -3,7 +3,8 @@
 This is the closed-form method of GPTQ (Frantar et al., 2022), on the covariance of the layer's inputs.
 """
 
-import numpy as np
+from math import prod
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,21 +18,16 @@ _DAMPING = 0.02
 _BLOCK = 64
 
 
-def is_learnable(op: ops.Op, x: Tensor) -> bool:
-    """With far fewer samples than weights, the covariance says too little."""
-    if not isinstance(op, ops.Conv | ops.Dense):
-        return False
-    fan_in, (_, height, width) = (
-        int(np.prod(op.weight_shape[1:])),
-        op.output_shapes([(x.shape[1], x.shape[2], x.shape[3])])[0],
-    )
-    samples = len(x) * (height * width if isinstance(op, ops.Conv) else 1)
-    return 1 < fan_in <= min(_MAX_FAN_IN, 16 * samples)
+def is_learnable(op: ops.Op) -> bool:
+    return isinstance(op, ops.Conv | ops.Dense) and 1 < prod(op.weight_shape[1:]) <= _MAX_FAN_IN
 
 
 def weight_shift(op: ops.Op, weight: Tensor, kernel: Kernel, x: FixedTensor) -> Tensor:
     """What to add to `weight` so that it rounds to better integers on the same grid, given sample inputs."""
     groups = op.groups if isinstance(op, ops.Conv) else 1
+    patches = _patches(op, x, groups)
+    if patches.shape[2] > 16 * patches.shape[1]:  # with so few samples the covariance says too little
+        return torch.zeros_like(weight)
     scale = torch.as_tensor(kernel.accumulator_scale * x.format.true_scale).to(weight).reshape(-1, 1)
     wanted, nearest = weight.flatten(1) * scale, kernel.weight.flatten(1)
     # The extremes define the grid, so they stay and nothing may pass them. Zeros stay for their speed.
@@ -43,7 +39,6 @@ def weight_shift(op: ops.Op, weight: Tensor, kernel: Kernel, x: FixedTensor) -> 
     held = (wanted == low) | (wanted == high) | (wanted == 0)
     lowest, highest = torch.where(held, nearest, low.ceil()), torch.where(held, nearest, high.floor())
 
-    patches = _patches(op, x, groups)
     covariance = patches.mT @ patches
     diagonal = covariance.diagonal(dim1=1, dim2=2)
     order = diagonal.mean(0).argsort(descending=True)

@@ -137,6 +137,9 @@ def _hazards(network: Network, layer: Layer, record: C7xRecord) -> Iterator[_Bre
     if layer.activation is Activation.RELU6 and kernel.output.span[1] > 8.1:
         problem = f"its input is so coarse that its ReLU6 cuts off at {kernel.output.span[1]:.3g}"
         yield "warning", "relu6-bound", problem, "Scale its input down, or use a ReLU"
+    elif layer.activation is Activation.RELU6 and kernel.output.span[1] > 6.1:
+        problem = "its ReLU6 cuts off at 8, since an add, a concat or an output reads it and scales are powers of two"
+        yield "warning", "relu6-bound", problem, "Fine-tune, so that the model learns that bound, or use scale_type=0"
     if "bias_scale" in record.stored and kernel.bias is not None:
         bits = max(kernel.output.bits, formats[0].bits)
         most = shift_path.bias_unit(bits, formats[0].signed) << bits - 1
