@@ -56,7 +56,7 @@ def calibrated(model: nn.Module, data: Tensor, target: qt.targets.Target, method
 
 
 def step(model: nn.Module, data: Tensor) -> Job:
-    optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-5, momentum=0.9)
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-9, momentum=0.9)
 
     def run() -> None:
         model(data).square().mean().backward()
@@ -113,6 +113,8 @@ def chain(channels: list[int], **window: int) -> nn.Module:
     pairs = pairwise(channels)
     padding = window.get("dilation", 1)
     blocks = [(nn.Conv2d(a, b, 3, padding=padding, **window), nn.BatchNorm2d(b), nn.ReLU()) for a, b in pairs]  # type: ignore[arg-type]
+    for _, norm, _ in blocks:  # which keeps a deep chain's gradients from exploding
+        nn.init.constant_(norm.bias, 2)
     return nn.Sequential(*(layer for block in blocks for layer in block))
 
 
