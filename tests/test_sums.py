@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from qemu_tidl.fixed.byte_sums import Geometry, byte_sum, int8_is_exact
 from qemu_tidl.fixed.format import Format
+from qemu_tidl.fixed.fused_stage import fused_stage
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.window import Window
 from qemu_tidl.runtime.operations import linear, move
-from qemu_tidl.runtime.step import Weights
+from qemu_tidl.runtime.weights import Weights
 
 
 def random_conv(chance):
@@ -67,3 +69,23 @@ def test_argmax_takes_the_first_of_equals(dtype):
     limits = torch.iinfo(dtype)
     x = torch.tensor([limits.min, limits.max, 5], dtype=dtype)[torch.randint(3, (2, 4, 16, 16))]
     assert move(ops.ArgMax(), x)[0][:, 0].tolist() == x.numpy().argmax(1).tolist()
+
+
+@pytest.mark.parametrize("groups", [1, 16], ids=["dense", "depthwise"])
+@pytest.mark.parametrize("signed", [False, True])
+def test_the_fused_output_stage_is_exact_on_every_sum(signed, groups):
+    if not int8_is_exact():
+        pytest.skip("this CPU has no exact int8 kernels")
+    chance, output, fused = random.Random(signed), Format(1, signed), 0
+    x = torch.cartesian_prod(torch.arange(256), torch.arange(127)).view(1, 1, -1, 2).repeat(1, 16, 1, 1)
+    weight = torch.zeros(16, 16 // groups, 1, 2)
+    weight[:, 0, 0] = torch.tensor([127.0, 1.0])  # so that every sum from 0 to 32,511 occurs
+    sums = (127 * x[..., :1] + x[..., 1:]).long()
+    kernel = byte_sum(weight, Geometry((1, 1), (0, 0), (1, 1), groups), Format(1, False))
+    for multiplier in [256, 512, 24504, *(chance.randrange(200, 9000) for _ in range(60))]:
+        bias = torch.randint(-(200 << 16) // multiplier, (50 << 16) // multiplier, (16,))
+        if stage := fused_stage(bias.numpy(), multiplier, 16, output):
+            expected = ((sums + bias.view(-1, 1, 1)) * multiplier + 32768 >> 16).clamp(output.low, output.high)
+            assert torch.equal(kernel.fused(x.to(torch.uint8), stage).long(), expected), multiplier
+            fused += 1
+    assert 30 < fused < 63

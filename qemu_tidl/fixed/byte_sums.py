@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qemu_tidl.fixed.format import Format
+from qemu_tidl.fixed.fused_stage import FusedStage, fused_stage
 from qemu_tidl.fixed.gradients import to_bytes
 from qemu_tidl.fixed.sums import FLOAT32_EXACT, partial_sum_bound, split, without_autocast
 
@@ -36,14 +37,16 @@ class _PackedConv:
         self._zeros = torch.zeros(1, dtype=torch.int64, device="cpu")
         self._shape: torch.Size | None = None
 
-    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, bias: Tensor | None, stage: FusedStage | None = None) -> Tensor:
+        """The sums as float32 or, through `stage`, the outputs as uint8."""
         if x.shape != self._shape:  # the best packing depends on the input's shape
             pack = torch.ops.onednn.qconv_prepack
             self._packed = pack(self._weight, self._scales, 1.0, self._zero_point, *self._geometry, x.shape)
             self._shape = x.shape
+        gain, output = (stage.gain, (_SIGN_BIT * stage.signed, None)) if stage else (self._scales, (0, torch.float32))
         return torch.ops.onednn.qconv_pointwise.default(
-            *(x, 1.0, self._zero_point, self._packed, self._scales, self._zeros, bias, *self._geometry),
-            *(1.0, 0, torch.float32, "none", [], ""),
+            *(x, 1.0, self._zero_point, self._packed, gain, self._zeros, bias, *self._geometry),
+            *(1.0, *output, "none", [], ""),
         )
 
 
@@ -99,8 +102,7 @@ class ByteSum:
         # A zero point's share may be taken off in float32, where no look at the result would show its rounding.
         if not is_proven and (self._format.signed or self._format.zero_point or self.bound >= 2**31):
             return None
-        x = values.to(torch.int8).view(torch.uint8) ^ _SIGN_BIT if self._format.signed else to_bytes(values, False)
-        x = x.contiguous(memory_format=torch.channels_last)
+        x = self._as_uint8(values)
         sums = self._main(x, bias)
         if not is_proven and _peak(sums) >= room:
             return None
@@ -113,6 +115,18 @@ class ByteSum:
             # One value of `rest` serves either one output channel or a whole group.
             sums.permute(0, 2, 3, 1).unflatten(3, (rest.shape[3], -1)).add_(rest.unsqueeze(4), alpha=self._factor)
         return sums
+
+    @property
+    def can_fuse(self) -> bool:
+        return self._rest is None and self.bound < FLOAT32_EXACT
+
+    def fused(self, values: Tensor, stage: FusedStage) -> Tensor:
+        outputs = self._main(self._as_uint8(values), stage.bias, stage)
+        return outputs.bitwise_xor_(_SIGN_BIT).view(torch.int8) if stage.signed else outputs
+
+    def _as_uint8(self, values: Tensor) -> Tensor:
+        x = values.to(torch.int8).view(torch.uint8) ^ _SIGN_BIT if self._format.signed else to_bytes(values, False)
+        return x.contiguous(memory_format=torch.channels_last)
 
 
 def _peak(sums: Tensor) -> float:
@@ -161,8 +175,10 @@ def int8_is_exact() -> bool:
             extremes(-128, 127, 32, channels // groups, kernel, kernel),
         )
         expected = F.conv2d(x.double(), weight.double(), None, 1, geometry.padding, 1, groups)
-        sums = ByteSum(weight, None, 0, geometry, format)(x, None, 0, False)
-        return sums is not None and torch.equal(sums.double(), expected)
+        kernel_sum, stage = ByteSum(weight, None, 0, geometry, format), fused_stage(np.full(32, 9216), 1, 10, format)
+        sums, levels = kernel_sum(x, None, 0, False), (expected / 1024 + 9.5).floor().clamp(format.low, format.high)
+        assert sums is not None and stage
+        return torch.equal(sums.double(), expected) and torch.equal(kernel_sum.fused(x, stage).double(), levels)
 
     cases = [(32, 1, 1, False), (3, 3, 1, True), (32, 3, 4, False), (32, 3, 32, True)]
     try:

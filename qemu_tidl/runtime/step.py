@@ -1,7 +1,7 @@
 """One layer bound to its integers. Training, `eval()` and programs all run through here."""
 
-from collections.abc import Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -11,18 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qemu_tidl.fixed.arrays import rounded_away
-from qemu_tidl.fixed.byte_sums import ByteSum, Geometry, byte_sum
-from qemu_tidl.fixed.format import Format
+from qemu_tidl.fixed.fused_stage import fused_stage
 from qemu_tidl.fixed.gradients import Mask, Observer, requantize_, requantize_to_bytes, straight_through
-from qemu_tidl.fixed.int32_stage import Int32Stage, int32_stage
-from qemu_tidl.fixed.sums import FLOAT32_EXACT, FloatSum, centred, without_autocast
+from qemu_tidl.fixed.int32_stage import int32_stage
+from qemu_tidl.fixed.sums import FLOAT32_EXACT, centred, without_autocast
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.runtime.detection import detect
 from qemu_tidl.runtime.operations import combine, linear, max_pool, move, per_channel, window_sums
+from qemu_tidl.runtime.weights import Weights
 from qemu_tidl.targets.base import Kernel, Operand
-
-_LARGE_DENSE = 1 << 19  # weights; below this, reading them as float32 costs less than the int8 kernel's call
 
 
 def quantize_input(real: Tensor, kernel: Kernel) -> Tensor:
@@ -33,40 +31,6 @@ def quantize_input(real: Tensor, kernel: Kernel) -> Tensor:
     if kernel.ties_away:
         levels = straight_through(rounded_away(levels.detach()), levels).clone()
     return requantize_(levels.add_(format.zero_point) if format.zero_point else levels, 1.0, format.low, format.high)
-
-
-class Weights:
-    """A layer's integer weights, prepared once for the fastest kernel that is exact on this machine."""
-
-    def __init__(self, op: ops.Op, weight: Any, format: Format) -> None:
-        self._op, self._format = op, format
-        self._weight = torch.as_tensor(weight, dtype=torch.float32)
-
-    @cached_property
-    def _in_bytes(self) -> ByteSum | None:
-        op = self._op
-        if self._weight.requires_grad:
-            return None
-        if isinstance(op, ops.Dense) and self._weight.numel() >= _LARGE_DENSE:
-            return byte_sum(self._weight[..., None, None], Geometry((1, 1), (0, 0), (1, 1), 1), self._format)
-        if not isinstance(op, ops.Conv) or op.window.centred:
-            return None
-        geometry = Geometry(op.window.stride, op.window.padding, op.window.dilation, op.groups)
-        return byte_sum(self._weight, geometry, self._format)
-
-    @cached_property
-    def _in_floats(self) -> FloatSum:
-        weight = self._weight
-        if weight.dim() == 4:
-            weight = weight.contiguous(memory_format=torch.channels_last)
-        return FloatSum(partial(linear, self._op), weight, self._format)
-
-    def sums(self, x: Tensor, bias: Tensor | None, bias_peak: float, wide: bool) -> Tensor:
-        fast = None if x.requires_grad or (bias is not None and bias.requires_grad) else self._in_bytes
-        is_dense = isinstance(self._op, ops.Dense)  # which runs as a 1x1 convolution on a 1x1 map
-        if fast and (sums := fast(x.reshape(len(x), -1, 1, 1) if is_dense else x, bias, bias_peak, wide)) is not None:
-            return sums.reshape(len(x), 1, 1, -1) if is_dense else sums
-        return self._in_floats(x, bias, bias_peak, wide)
 
 
 class Step:
@@ -96,8 +60,8 @@ class Step:
 
     def __call__(self, inputs: Sequence[Tensor], observe: Observer | None = None) -> tuple[Tensor, ...]:
         with without_autocast(inputs[0].device):
-            if self.weights and not observe and not inputs[0].requires_grad and (stage := self._in_int32):
-                return (stage(self.weights.sums(inputs[0], None, 0, stage.wide)),)
+            if self.weights and not observe and not inputs[0].requires_grad and self._shortcut:
+                return (self._shortcut(inputs[0]),)
             if self._accumulates:
                 return (self.finish(self.accumulate(inputs), observe),)
             match self.layer.op:
@@ -145,10 +109,15 @@ class Step:
             values = requantize_to_bytes(sums, factor, *self.kernel.limits, output.signed, self.kernel.half)
         else:
             values = requantize_(sums, factor, *self.kernel.limits, observe, self.kernel.half, self._mask).float()
-        if pool and pool.kind == "average":
-            total = window_sums(values.float(), pool.window)
-            values = requantize_(total, 1 / prod(pool.window.kernel), output.low - 1, output.high + 1)
-        return values
+        return self._averaged(values)
+
+    def _averaged(self, values: Tensor) -> Tensor:
+        """A merged average pool, if the layer has one."""
+        pool, output = self.layer.pool, self.kernel.output
+        if not pool or pool.kind != "average":
+            return values
+        total = window_sums(values.float(), pool.window)
+        return requantize_(total, 1 / prod(pool.window.kernel), output.low - 1, output.high + 1)
 
     def extremes(self, sums: Tensor) -> tuple[int, int]:
         """The range of the accumulators after the activation."""
@@ -181,15 +150,31 @@ class Step:
         return straight_through(levels.double(), sums, self._gain(sums))
 
     @cached_property
-    def _in_int32(self) -> Int32Stage | None:
-        kernel, op = self.kernel, self.layer.op
-        if not (self._needs_float64 and isinstance(op, ops.Conv) and isinstance(kernel.shift, np.ndarray)):
+    def _shortcut(self) -> Callable[[Tensor], Tensor] | None:
+        """A faster way to a convolution's outputs on the CPU, where one is proved to give the same."""
+        kernel, op, weights = self.kernel, self.layer.op, self.weights
+        if not (weights and isinstance(op, ops.Conv) and kernel.half == 0.5 and self.formats[0].bits == 8):
             return None
-        weight, bias = torch.as_tensor(kernel.weight), torch.as_tensor(kernel.bias)
-        fits = self.formats[0].bits == 8 and prod(op.weight_shape[1:]) < 1 << 16  # so the sums stay below 2^31
-        if not fits or weight.requires_grad or bias.requires_grad or weight.device.type != "cpu":
+        weight = torch.as_tensor(kernel.weight)
+        bias = weight.new_zeros(len(weight)) if kernel.bias is None else torch.as_tensor(kernel.bias)
+        if weight.requires_grad or bias.requires_grad or weight.device.type != "cpu":
             return None
-        return int32_stage(bias.numpy(), kernel.multiplier, kernel.shift, kernel.output)
+        if isinstance(kernel.shift, np.ndarray):
+            fits = self._needs_float64 and prod(op.weight_shape[1:]) < 1 << 16  # so the sums stay below 2^31
+            in_int32 = int32_stage(bias.numpy(), kernel.multiplier, kernel.shift, kernel.output) if fits else None
+            return None if in_int32 is None else lambda x: in_int32(weights.sums(x, None, 0, in_int32.wide))
+        in_bytes, fused = weights.in_bytes, fused_stage(bias.numpy(), kernel.multiplier, kernel.shift, kernel.output)
+        if not (in_bytes and in_bytes.can_fuse and fused):
+            return None
+        is_capped = kernel.limits != (kernel.output.low, kernel.output.high)
+
+        def run(x: Tensor) -> Tensor:
+            values = in_bytes.fused(x, fused)
+            values = values.clamp_(*kernel.limits) if is_capped else values
+            pool = self.layer.pool
+            return max_pool(values, pool.window) if pool and pool.kind == "max" else self._averaged(values)
+
+        return run
 
     @property
     def _needs_float64(self) -> bool:

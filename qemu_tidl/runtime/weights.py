@@ -1,0 +1,49 @@
+"""Picks the kernel that sums a layer's products."""
+
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qemu_tidl.fixed.byte_sums import ByteSum, Geometry, byte_sum
+from qemu_tidl.fixed.format import Format
+from qemu_tidl.fixed.sums import FloatSum
+from qemu_tidl.graph import ops
+from qemu_tidl.runtime.operations import linear
+
+_LARGE_DENSE = 1 << 19  # weights; below this, reading them as float32 costs less than the int8 kernel's call
+
+
+class Weights:
+    """A layer's integer weights, prepared once for the fastest kernel that is exact on this machine."""
+
+    def __init__(self, op: ops.Op, weight: Any, format: Format) -> None:
+        self._op, self._format = op, format
+        self._weight = torch.as_tensor(weight, dtype=torch.float32)
+
+    @cached_property
+    def in_bytes(self) -> ByteSum | None:
+        op = self._op
+        if self._weight.requires_grad:
+            return None
+        if isinstance(op, ops.Dense) and self._weight.numel() >= _LARGE_DENSE:
+            return byte_sum(self._weight[..., None, None], Geometry((1, 1), (0, 0), (1, 1), 1), self._format)
+        if not isinstance(op, ops.Conv) or op.window.centred:
+            return None
+        geometry = Geometry(op.window.stride, op.window.padding, op.window.dilation, op.groups)
+        return byte_sum(self._weight, geometry, self._format)
+
+    @cached_property
+    def _in_floats(self) -> FloatSum:
+        weight = self._weight
+        if weight.dim() == 4:
+            weight = weight.contiguous(memory_format=torch.channels_last)
+        return FloatSum(partial(linear, self._op), weight, self._format)
+
+    def sums(self, x: Tensor, bias: Tensor | None, bias_peak: float, wide: bool) -> Tensor:
+        fast = None if x.requires_grad or (bias is not None and bias.requires_grad) else self.in_bytes
+        is_dense = isinstance(self._op, ops.Dense)  # which runs as a 1x1 convolution on a 1x1 map
+        if fast and (sums := fast(x.reshape(len(x), -1, 1, 1) if is_dense else x, bias, bias_peak, wide)) is not None:
+            return sums.reshape(len(x), 1, 1, -1) if is_dense else sums
+        return self._in_floats(x, bias, bias_peak, wide)
