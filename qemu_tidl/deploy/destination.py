@@ -6,9 +6,7 @@ from pathlib import Path
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike, read_bytes, write_files
-from qemu_tidl.targets.folder import MANIFEST, read_manifest
-
-TRACES = "traces"
+from qemu_tidl.targets.folder import MANIFEST, TRACES, read_manifest
 
 
 def write_export(folder: Path, files: Mapping[str, bytes]) -> None:

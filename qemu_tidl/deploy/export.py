@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from qemu_tidl.deploy.destination import TRACES, write_export
+from qemu_tidl.deploy.destination import write_export
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
 from qemu_tidl.graph import ops
@@ -19,7 +19,7 @@ from qemu_tidl.nn.recording import Recording, as_arguments, is_chaotic, record, 
 from qemu_tidl.runtime.program import Program
 from qemu_tidl.runtime.trace import Trace
 from qemu_tidl.targets.base import ONNX_FILE, Evidence, Finding, Kernel, Network, refuse_errors
-from qemu_tidl.targets.folder import MANIFEST, manifest, with_names
+from qemu_tidl.targets.folder import MANIFEST, TRACES, manifest, with_names
 from qemu_tidl.targets.onnx_writer import to_onnx
 
 _ONNX_TOLERANCE = 1e-3

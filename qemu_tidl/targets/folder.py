@@ -14,6 +14,7 @@ from qemu_tidl.targets.c7x import C7x
 from qemu_tidl.targets.eve.target import Eve, read_files
 
 MANIFEST = "manifest.json"
+TRACES = "traces"
 FORMAT_VERSION = 1
 TARGETS: dict[str, type[Target]] = {target.name: target for target in (Eve, C7x)}
 

@@ -15,11 +15,10 @@ from qemu_tidl.targets.base import Network
 from qemu_tidl.targets.c7x import dumps as c7x
 from qemu_tidl.targets.dumps import DumpName, TensorNote
 from qemu_tidl.targets.eve import dumps as eve
-from qemu_tidl.targets.folder import MANIFEST, read_manifest, read_network
+from qemu_tidl.targets.folder import MANIFEST, TRACES, read_manifest, read_network
 
 Source = PathLike | Trace
 
-_TRACES = "traces"
 _IMPORT_TOOL_FOLDER = "tempDir"
 
 
@@ -76,12 +75,12 @@ def _open_folder(folder: Path, logs: Sequence[Path], offset: bool | None = None)
     if not folder.is_dir():
         problem = "this is a file" if folder.exists() else "there is no such folder"
         raise TidlError(f"{folder}: {problem}. Name a folder of layer dumps, or an export folder.")
-    label, home = str(folder), folder.resolve().parent if folder.resolve().name == _TRACES else folder
-    is_export, paths = (home / MANIFEST).is_file() and (home / _TRACES).is_dir(), _files_in(folder)
+    label, home = str(folder), folder.resolve().parent if folder.resolve().name == TRACES else folder
+    is_export, paths = (home / MANIFEST).is_file() and (home / TRACES).is_dir(), _files_in(folder)
     if is_export:
-        paths = _files_in(home / _TRACES)
+        paths = _files_in(home / TRACES)
     elif not any(parse_name(path.name) for path in paths):
-        paths += [path for name in (_TRACES, _IMPORT_TOOL_FOLDER) for path in _files_in(folder / name)]
+        paths += [path for name in (TRACES, _IMPORT_TOOL_FOLDER) for path in _files_in(folder / name)]
     found = [path for path in paths if notes.is_log(path)]
     known = notes.of_manifest(home) if is_export else notes.of_logs(logs, found)
     infos = {path.stem.lower(): path for path in paths if path.suffix.lower() == ".info"}

@@ -11,7 +11,7 @@ from qemu_tidl.deploy.probes.catalog import PROBES
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike, write_files
 from qemu_tidl.targets import Eve
-from qemu_tidl.targets.folder import MANIFEST, manifest
+from qemu_tidl.targets.folder import MANIFEST, TRACES, manifest
 
 _NOTES = "README.txt"
 
@@ -56,7 +56,7 @@ def _files(probe: Probe) -> dict[str, bytes]:
     files["input.bin"] = b"".join(frame.tobytes() for frame in probe.frames)
     files["output.bin"] = b"".join(trace[network.graph.outputs[0]].tobytes() for trace in traces)
     # Each frame overwrites a device's dumps, so the last one's remain.
-    files |= dumped("traces", traces[-1])
+    files |= dumped(TRACES, traces[-1])
     for name, (_, rival) in probe.rivals.items():
         files |= dumped(f"rivals/{name}", probe.traces(rival)[-1])
     return files
