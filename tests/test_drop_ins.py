@@ -181,3 +181,9 @@ def test_the_target_follows_the_first_layer(data, tmp_path):
     assert max((tmp_path / "params.bin").read_bytes()[16 + 8 :][: 16 * 9]) == 15
     with pytest.raises(qt.TidlError, match="Give the first layer the target"):
         nn.Sequential(qt.nn.ReLU(), qt.nn.ReLU(target=qt.targets.Eve(4)))(data)
+
+
+def test_a_checkpoint_from_a_later_release_is_refused():
+    layer = qt.nn.ReLU()
+    with pytest.raises(qt.TidlError, match="format version 2"):
+        layer.load_state_dict(layer.state_dict() | {"stage.version": torch.tensor(2)})
