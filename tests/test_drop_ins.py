@@ -165,10 +165,16 @@ def test_eval_needs_ranges_and_finite_values(data):
         layer(data)
 
 
+@pytest.mark.parametrize("channels", [2, 10_000])
 @torch.no_grad()
-def test_eval_sees_every_change_of_the_weights(data):
-    layer = qt.calibrate(qt.nn.ConvBn2d(4, 2, 1), [data], methods=()).eval()
-    for change in (lambda: layer.weight.data.copy_(layer.weight.flip(1)), lambda: layer.bn.running_mean.data.add_(1)):
+def test_eval_sees_every_change_of_the_weights(channels, data):
+    data = data[:4, :, :2, :2]
+    layer = qt.calibrate(qt.nn.ConvBn2d(4, channels, 1), [data], methods=()).eval()
+    for change in (
+        lambda: layer.weight.data.copy_(layer.weight.flip(1)),
+        lambda: layer.bn.running_mean.data.add_(1),
+        layer.weight.data[1].neg_,
+    ):
         before = layer(data)
         change()
         assert not torch.equal(layer(data), before)

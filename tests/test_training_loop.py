@@ -210,6 +210,7 @@ def test_a_frozen_backbone_stays_as_it_is():
 def test_a_batch_norm_that_starts_at_zero_comes_alive(calibrated):
     original, data = Residual(), batch(64)
     nn.init.zeros_(original.branch[3].weight)
+    torch.optim.swa_utils.update_bn([data[0]], original)  # or the calibrated ranges would not fit the first step
     model = qt.prepare(original, data[0])
     if calibrated:
         qt.calibrate(model, [data], progress=False)

@@ -56,7 +56,10 @@ class _Requantize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, settings: tuple[Any, ...]) -> Tensor:
         ctx.gain, ctx.low, ctx.high, observe, half, mask = settings
-        _add_half(values, ctx.gain, half).floor_()
+        if ctx.gain is None:  # already in levels, and not whole numbers, so that ties do not matter
+            values.round_()
+        else:
+            _add_half(values, ctx.gain, half).floor_()
         if observe:
             observe(values)
         ctx.mark_dirty(values.clamp_(ctx.low, ctx.high))
@@ -67,7 +70,7 @@ class _Requantize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        has_gain, saved = isinstance(ctx.gain, Tensor) or ctx.gain != 1, ctx.saved_tensors
+        has_gain, saved = isinstance(ctx.gain, Tensor) or ctx.gain not in (None, 1), ctx.saved_tensors
         if not saved:
             return gradient * ctx.gain if has_gain else gradient, None
         passed = torch.ops.aten.hardtanh_backward.default(gradient, saved[0].to(gradient.dtype), ctx.low, ctx.high)
@@ -76,7 +79,7 @@ class _Requantize(torch.autograd.Function):
 
 def requantize_(
     values: Tensor,
-    gain: float | Tensor,
+    gain: float | Tensor | None,
     low: int,
     high: int,
     observe: Observer | None = None,

@@ -37,7 +37,7 @@ def live_sums(
         sums = source.unfolded(linear(op, values, own * step, source.bias), gain, kernel.output.zero_point)
         sums = torch.addcmul(sums, values, per_channel((rounded - own.detach() * step) * factor * levels))
     else:
-        sums = linear(op, values, straight_through(rounded, own, step), source.bias)
+        sums = linear(op, values, straight_through(laid_out_like(x, rounded), own, step), source.bias)
         sums = source.unfolded(sums, gain, kernel.output.zero_point)
     if kernel.slope is None:
         return sums
@@ -50,6 +50,12 @@ def live_float_sums(op: ops.Op, real: Tensor, source: Source, folded: Folded, ou
     assert folded.own is not None
     gain = 1.0 if output_gain is None else output_gain
     return source.unfolded(linear(op, real, folded.own, source.bias), gain, track=False)
+
+
+def laid_out_like(x: FixedTensor, weight: Tensor) -> Tensor:
+    """A convolution would otherwise copy its weight into its input's layout twice, forward and backward."""
+    is_channels_last = weight.dim() == 4 and x.values.stride(1) == 1
+    return weight.contiguous(memory_format=torch.channels_last) if is_channels_last else weight
 
 
 def on_device(values: Any, like: Tensor) -> Any:

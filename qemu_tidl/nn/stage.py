@@ -15,7 +15,7 @@ from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
 from qemu_tidl.nn.fixed_tensor import REAL, FixedTensor
 from qemu_tidl.nn.folding import Folded, Source, along_outputs
-from qemu_tidl.nn.live import live_float_sums, live_sums, on_device
+from qemu_tidl.nn.live import laid_out_like, live_float_sums, live_sums, on_device
 from qemu_tidl.nn.ranges import Ranged, uncalibrated
 from qemu_tidl.nn.readback import Readback
 from qemu_tidl.nn.snapshot import Snapshot
@@ -170,7 +170,7 @@ class Stage(Ranged):
         if live:
             assert isinstance(layer.op, ops.Weighted)
             sums = live_sums(layer.op, inputs[0], source, kernel, folded, self.output_gain)
-            return (Step(layer, kernel, operands, exact=False, mask=self.mask).finish(sums, observe, gain=1.0),), kernel
+            return (Step(layer, kernel, operands, exact=False, mask=self.mask).finish_levels(sums, observe),), kernel
         step = Step(layer, _with_gradients(kernel, parameters, inputs[0]), operands, exact=False, mask=self.mask)
         return step([x.values for x in inputs], observe), kernel
 
@@ -195,7 +195,7 @@ def _with_gradients(kernel: Kernel, parameters: Parameters, x: FixedTensor) -> K
     weight_scale = (along_outputs(scale, weight) if isinstance(scale, Tensor) else scale) * x.format.true_scale
     return replace(
         kernel,
-        weight=straight_through(kernel.weight, weight, weight_scale),
+        weight=straight_through(laid_out_like(x, kernel.weight), weight, weight_scale),
         bias=None if kernel.bias is None else straight_through(kernel.bias, bias, scale),
         slope=None if kernel.slope is None else straight_through(kernel.slope, slope),
     )

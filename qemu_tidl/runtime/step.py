@@ -95,14 +95,14 @@ class Step:
         sums = F.prelu(sums, torch.as_tensor(kernel.slope).to(sums))
         return straight_through(sums.detach().floor(), sums)
 
-    def finish(self, sums: Tensor, observe: Observer | None = None, gain: float | None = None) -> Tensor:
-        """The output stage and the merged pool. It uses `sums` up. `gain` replaces the kernel's."""
+    def finish(self, sums: Tensor, observe: Observer | None = None) -> Tensor:
+        """The output stage and the merged pool. It uses `sums` up."""
         pool, output = self.layer.pool, self.kernel.output
         if pool and pool.kind == "max":  # rounding is monotonic, so pooling first only saves work
             sums = max_pool(sums, pool.window)
         if self._needs_float64:
             sums = sums.double()
-        factor = self._gain(sums) if gain is None else gain
+        factor = self._gain(sums)
         if self.exact and self.kernel.product_bits > 53:
             sums, factor = self._shifted_as_integers(sums), 1.0
         if self.exact and output.bits == 8 and not sums.requires_grad and not observe:
@@ -110,6 +110,12 @@ class Step:
         else:
             values = requantize_(sums, factor, *self.kernel.limits, observe, self.kernel.half, self._mask).float()
         return self._averaged(values)
+
+    def finish_levels(self, levels: Tensor, observe: Observer | None) -> Tensor:
+        """`finish` behind a live BatchNorm, which has applied the gain."""
+        pool = self.layer.pool
+        levels = max_pool(levels, pool.window) if pool and pool.kind == "max" else levels
+        return self._averaged(requantize_(levels, None, *self.kernel.limits, observe, mask=self._mask))
 
     def _averaged(self, values: Tensor) -> Tensor:
         """A merged average pool, if the layer has one."""
