@@ -25,7 +25,7 @@ class FusedStage:
 
 def fused_stage(bias: np.ndarray, multiplier: int, shift: int, output: Format) -> FusedStage | None:
     """None if no nudge will do."""
-    if output.bits != 8 or multiplier >= 1 << 24:
+    if output.bits != 8 or not 0 < multiplier < 1 << 24:
         return None
     gain, steps = multiplier * 0.5**shift, np.arange(output.low, output.high) + 0.5
     levels = bias.astype(np.float64) * gain
