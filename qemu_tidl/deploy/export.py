@@ -93,16 +93,11 @@ def _specialized(recording: Recording) -> list[Finding]:
     """Tell the layers of a model that was neither prepared nor calibrated how the device treats them."""
 
     def misled() -> list[str]:
-        stages = [
-            (call.layer, stage)
-            for call in recording.calls
-            for stage in recording.inputs.get(call.layer.outputs[0], [call.stage])
-        ]
         target = recording.target
         return [
-            layer.name
-            for layer, stage in stages
-            if (stage.target or target) != target.for_layer(recording.graph, layer)
+            call.layer.name
+            for call, stage in recording.stages()
+            if (stage.target or target) != target.for_layer(recording.graph, call.layer)
         ]
 
     if not (changed := misled()):

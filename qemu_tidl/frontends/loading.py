@@ -23,7 +23,7 @@ from qemu_tidl.nn.boundary import TARGET_KEY
 from qemu_tidl.nn.recording import record
 from qemu_tidl.nn.stage import Stage
 from qemu_tidl.targets import Target
-from qemu_tidl.targets.folder import TARGETS
+from qemu_tidl.targets.folder import target_from_json
 
 _NESTS = ("model", "state_dict", "model_state_dict")
 _WRAPPERS = ("module.", "_orig_mod.")  # what DistributedDataParallel and torch.compile put in front of each key
@@ -129,6 +129,6 @@ def _stored_target(path: PathLike, metadata: Any) -> Target | None:
     try:
         stored = [json.loads(entry[TARGET_KEY]) for entry in metadata.values() if TARGET_KEY in entry]
         # Drop-ins that follow their input's target record the default, so the first layer decides.
-        return TARGETS[stored[0].pop("name")](**stored[0]) if stored else None
+        return target_from_json(stored[0]) if stored else None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise TidlError(f"{path}: its target is unknown to this release ({error}). Upgrade qemu_tidl.") from None

@@ -18,7 +18,7 @@ from qemu_tidl.nn.fixed_tensor import REAL, FixedTensor
 from qemu_tidl.nn.folding import Affine
 from qemu_tidl.nn.reshaping import Crop
 from qemu_tidl.nn.scale import Scale
-from qemu_tidl.nn.tape import Tape, active_tape
+from qemu_tidl.nn.tape import Tape, taping
 from qemu_tidl.targets.base import Target
 
 
@@ -150,12 +150,8 @@ class Sketch:
             )
             for x in inputs
         ]
-        token = active_tape.set(Tape(in_float=True))
-        try:
-            with torch.no_grad():
-                return module.compute(*fixed)
-        finally:
-            active_tape.reset(token)
+        with taping(Tape(in_float=True)), torch.no_grad():
+            return module.compute(*fixed)
 
     def merged(self, outputs: Sequence[int]) -> list[tuple[Layer, nn.Module]]:
         """The device's layers, each with the module that runs it."""

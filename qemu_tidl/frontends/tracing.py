@@ -19,7 +19,7 @@ from qemu_tidl.errors import TidlError
 from qemu_tidl.frontends.assumptions import Aliases, Axes, Sizes
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.boundary import Input, Output
-from qemu_tidl.nn.tape import Tape, active_tape
+from qemu_tidl.nn.tape import Tape, taping
 
 _MODEL = "model"
 
@@ -217,10 +217,7 @@ class _Tracer(fx.Tracer):
                 module = self.root.get_submodule(str(node.target))
                 if isinstance(module, Input | Output):
                     return args[0]
-                token = active_tape.set(Tape(in_float=True, arguments=tree_leaves(args)))
-                try:
+                with taping(Tape(in_float=True, arguments=tree_leaves(args))):
                     result = module(*args, **kwargs)
-                finally:
-                    active_tape.reset(token)
                 return tree_map(lambda x: x.as_subclass(Tensor) if isinstance(x, Tensor) else x, result)
         return None

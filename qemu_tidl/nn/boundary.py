@@ -1,7 +1,6 @@
 """Where real values enter and leave the device."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from qemu_tidl.nn.tape import Call, active_tape
 from qemu_tidl.runtime.step import quantize_input
 from qemu_tidl.targets import Eve
 from qemu_tidl.targets.base import Parameters, Span, Target
+from qemu_tidl.targets.folder import target_to_json
 
 TARGET_KEY = "qemu_tidl_target"
 
@@ -58,8 +58,7 @@ class Input(Stage):
         """The target goes into torch's metadata, where code that averages checkpoints cannot damage it."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if hasattr(destination, "_metadata"):
-            settings = {"name": self.model_target.name, **asdict(self.model_target)}  # type: ignore[call-overload]
-            destination._metadata[prefix[:-1]][TARGET_KEY] = json.dumps(settings)
+            destination._metadata[prefix[:-1]][TARGET_KEY] = json.dumps(target_to_json(self.model_target))
 
     def forward(self, x: Tensor) -> Tensor:
         return Carrier.of(self.enter(x))

@@ -18,7 +18,8 @@ from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.boundary import Input
 from qemu_tidl.nn.carrier import Carrier
 from qemu_tidl.nn.fixed_tensor import FixedTensor
-from qemu_tidl.nn.tape import Call, Tape, active_tape
+from qemu_tidl.nn.stage import Stage
+from qemu_tidl.nn.tape import Call, Tape, taping
 from qemu_tidl.targets.base import Network, Target
 
 
@@ -42,11 +43,16 @@ class Recording:
     def has_refusals(self) -> bool:
         return any(isinstance(layer.op, ops.Unsupported) for layer in self.graph.layers)
 
-    def specialize(self) -> None:
-        """Tell each stage how the target treats its layer, now that the neighbours are known."""
+    def stages(self) -> Iterator[tuple[Call, Stage]]:
+        """Every stage with its call. An input that several drop-ins read has a stage in each."""
         for call in self.calls:
             for stage in self.inputs.get(call.layer.outputs[0], [call.stage]):
-                stage.target = self.target.for_layer(self.graph, call.layer)
+                yield call, stage
+
+    def specialize(self) -> None:
+        """Tell each stage how the target treats its layer, now that the neighbours are known."""
+        for call, stage in self.stages():
+            stage.target = self.target.for_layer(self.graph, call.layer)
             readers = self.graph.consumers[call.layer.outputs[0]]
             if call.stage.range is not None and readers and all(layer.op == ops.Eltwise("sum") for layer in readers):
                 call.stage.mask = Mask.BYTES
@@ -98,12 +104,8 @@ def record(model: nn.Module, arguments: Sequence[Tensor], in_float: bool = False
             module.name = name or type(module).__name__
     device = next(model.buffers()).device
     tape = Tape(in_float, arguments=[argument.to(device) for argument in arguments])
-    token = active_tape.set(tape)
-    try:
-        with evaluating(model):
-            result = model(*tape.arguments)
-    finally:
-        active_tape.reset(token)
+    with taping(tape), evaluating(model):
+        result = model(*tape.arguments)
     return _finished(tape, _outputs(tape, result), result)
 
 

@@ -1,6 +1,7 @@
 """Record the device layers that a forward pass runs. It needs no tracing, so any control flow works."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -58,3 +59,12 @@ def _ids(tensors: Sequence[FixedTensor]) -> tuple[int, ...]:
 
 
 active_tape: ContextVar[Tape | None] = ContextVar("active_tape", default=None)
+
+
+@contextmanager
+def taping(tape: Tape) -> Iterator[None]:
+    token = active_tape.set(tape)
+    try:
+        yield
+    finally:
+        active_tape.reset(token)

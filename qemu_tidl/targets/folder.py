@@ -21,6 +21,16 @@ TARGETS: dict[str, type[Target]] = {target.name: target for target in (Eve, C7x)
 _MAX_MANIFEST_BYTES = 1 << 24
 
 
+def target_to_json(target: Target) -> dict[str, Any]:
+    """As manifests and checkpoints store it."""
+    return {"name": target.name, **asdict(target)}  # type: ignore[call-overload]
+
+
+def target_from_json(stored: Any) -> Target:
+    settings = dict(stored)
+    return TARGETS[settings.pop("name")](**settings)
+
+
 def manifest(network: Network, files: dict[str, bytes], preprocessing: dict[str, Any] | None = None) -> bytes:
     """Names, signs and scales, which TI's files lack, and a checksum of each file that goes with them."""
     graph = network.graph
@@ -57,7 +67,7 @@ def manifest(network: Network, files: dict[str, bytes], preprocessing: dict[str,
     ]
     content = {
         "format_version": FORMAT_VERSION,
-        "target": {"name": network.target.name, **asdict(network.target)},  # type: ignore[call-overload]
+        "target": target_to_json(network.target),
         "inputs": inputs,
         "preprocessing": preprocessing or {},
         "outputs": graph.outputs,
@@ -75,8 +85,7 @@ def read_manifest(folder: PathLike) -> dict[str, Any]:
         version = content["format_version"]
         if version == FORMAT_VERSION:
             content["files"] = {name: str(checksum) for name, checksum in content["files"].items()}
-            settings = dict(content["target"])
-            content["target"] = TARGETS[settings.pop("name")](**settings)
+            content["target"] = target_from_json(content["target"])
             content["names"] = {
                 int(tensor["id"]): (str(tensor["layer"]), tuple(map(str, tensor["sources"])))
                 for tensor in content["tensors"]

@@ -23,10 +23,7 @@ def by_channel(values: Tensor, rank: int) -> Tensor:
 
 def stages_of(recording: Recording) -> Iterator[tuple[Call, Stage]]:
     """Every stage that has a range, with its call."""
-    for call in recording.calls:
-        for stage in recording.inputs.get(call.layer.outputs[0], [call.stage]):
-            if stage.range is not None:
-                yield call, stage
+    return ((call, stage) for call, stage in recording.stages() if stage.range is not None)
 
 
 class Survey:
