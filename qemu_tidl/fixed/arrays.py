@@ -1,6 +1,6 @@
 """The few operations that NumPy and torch spell differently, so that one rule serves files and models.
 
-Nothing here imports torch: a tensor's own methods do the work.
+Importing this does not import torch.
 """
 
 from typing import Any
@@ -8,18 +8,29 @@ from typing import Any
 import numpy as np
 
 Array = Any
-"""A NumPy array when read from a file, a torch tensor when it comes from a model."""
+"""A NumPy array or a torch tensor."""
+
+_HANDY_SIZE = 1 << 15  # beyond this, torch's threads win
 
 
-def on_host(values: Array) -> np.ndarray:
-    return values if isinstance(values, np.ndarray) else values.numpy(force=True)
+def handy(*tensors: Any) -> tuple[Array, ...]:
+    """Without gradients; and small tensors on the CPU as NumPy views, whose calls cost a third of torch's."""
+    if all(tensor is None or (tensor.is_cpu and tensor.numel() <= _HANDY_SIZE) for tensor in tensors):
+        return tuple(None if tensor is None else tensor.numpy(force=True) for tensor in tensors)
+    return tuple(None if tensor is None else tensor.detach() for tensor in tensors)
+
+
+def on_host(values: Array) -> Any:
+    return values if isinstance(values, np.ndarray | np.generic) else values.numpy(force=True)
 
 
 def beside(values: Any, other: Array) -> Array:
-    """A number or host array in the type and on the device of `other`, without waiting for that device."""
+    """An array in the type and on the device of `other`, without waiting for that device."""
     if isinstance(other, np.ndarray):
         return np.asarray(values, other.dtype)
-    return other.new_tensor(values, device="cpu").to(other.device, non_blocking=True)
+    import torch
+
+    return torch.as_tensor(values).to(other, non_blocking=True)
 
 
 def double(values: Array) -> Array:
@@ -40,7 +51,22 @@ def rounded_away(values: Array) -> Array:
     almost_half = 0.5 - 2.0 ** (-25 if values.dtype.itemsize == 4 else -54)
     if isinstance(values, np.ndarray | np.floating):
         return np.trunc(values + np.copysign(values.dtype.type(almost_half), values))
-    return values.add(values.sign(), alpha=almost_half).trunc_()
+    return values.sign().mul_(almost_half).add_(values).trunc_()
+
+
+def rounded_within_(values: Array, low: int, high: int) -> Array:
+    """In place, to the nearest whole number with halves to the even one, and then within `low..high`."""
+    return clipped_(np.rint(values, out=values) if isinstance(values, np.ndarray) else values.round_(), low, high)
+
+
+def clipped_(values: Array, low: float, high: float) -> Array:
+    if isinstance(values, np.ndarray):
+        return np.minimum(np.maximum(values, low, out=values), high, out=values)
+    return values.clamp_(low, high)
+
+
+def extremes(values: Array) -> tuple[Array, Array]:
+    return (values.min(), values.max()) if isinstance(values, np.ndarray) else (values.amin(), values.amax())
 
 
 def rows(weight: Array) -> Array:

@@ -137,14 +137,17 @@ def _is_sparse(weight: Tensor, format: Format) -> bool:
     return not format.zero_point and int(weight.count_nonzero()) <= _MAX_OUTLIERS
 
 
-def byte_sum(weight: Tensor, geometry: Geometry, format: Format) -> ByteSum | None:
-    """The fastest exact int8 form of a convolution, or None if it has none that beats float32."""
+def byte_sum(weight: Tensor, geometry: Geometry, format: Format, for_one_call: bool = False) -> ByteSum | None:
+    """The fastest exact int8 form of a convolution, or None if it has none that beats float32.
+
+    `for_one_call` leaves out the forms that take longer to prepare than one call saves.
+    """
     if format.bits != 8 or weight.device.type != "cpu" or not int8_is_exact():
         return None
     low, high = int(weight.amin()), int(weight.amax())
     if low >= -128 and high <= 127:
         return ByteSum(weight, None, 0, geometry, format)
-    if high - low <= 255:
+    if high - low <= 255 and not for_one_call:
         main = weight.clamp(-128, 127)
         if _is_sparse(excess := weight - main, format):
             return ByteSum(main, excess, 1, geometry, format)
@@ -153,9 +156,9 @@ def byte_sum(weight: Tensor, geometry: Geometry, format: Format) -> ByteSum | No
     if high - low <= 255:  # shift the weights into int8, and add the shift times each window's sum
         shift = high - 127 if high > 127 else low + 128
         ones = weight.new_ones(geometry.groups, *weight.shape[1:])
-        if (shifted := ByteSum(weight - shift, ones, shift, geometry, format)).bound < FLOAT32_EXACT:
+        if (shifted := ByteSum(weight - shift, ones, shift, geometry, format)).bound < FLOAT32_EXACT or for_one_call:
             return shifted
-    if max(-low, high) >= 127 << 6:
+    if max(-low, high) >= 127 << 6 or for_one_call:
         return None
     upper, lower = split(weight, 6)
     return ByteSum(lower, upper, 64, geometry, format)

@@ -15,14 +15,12 @@ _HALF = torch.tensor(0.5)
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, values: list[Tensor], slope: float | Tensor) -> Tensor:
-        ctx.slope, ctx.is_contiguous = slope, source.is_contiguous()
+        ctx.slope = slope
         return values[0].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        # In the parameter's own layout, which spares the optimizer and DistributedDataParallel a copy.
-        result = gradient.new_empty(gradient.shape) if ctx.is_contiguous and not torch.is_grad_enabled() else None
-        return torch.mul(gradient, ctx.slope, out=result), None, None
+        return gradient * ctx.slope, None, None
 
 
 def straight_through(value: Tensor, source: Tensor | None, slope: float | Tensor = 1.0) -> Tensor:
@@ -55,11 +53,11 @@ class Mask(Enum):
 class _Requantize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, settings: tuple[Any, ...]) -> Tensor:
-        ctx.gain, ctx.low, ctx.high, observe, half, mask = settings
-        if ctx.gain is None:  # already in levels, and not whole numbers, so that ties do not matter
+        gain, ctx.low, ctx.high, observe, half, mask, ctx.slope = settings
+        if gain is None:  # already in levels, and not whole numbers, so that ties do not matter
             values.round_()
         else:
-            _add_half(values, ctx.gain, half).floor_()
+            _add_half(values, gain, half).floor_()
         if observe:
             observe(values)
         ctx.mark_dirty(values.clamp_(ctx.low, ctx.high))
@@ -70,11 +68,24 @@ class _Requantize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        has_gain, saved = isinstance(ctx.gain, Tensor) or ctx.gain not in (None, 1), ctx.saved_tensors
+        has_slope, saved = isinstance(ctx.slope, Tensor) or ctx.slope not in (None, 1), ctx.saved_tensors
         if not saved:
-            return gradient * ctx.gain if has_gain else gradient, None
-        passed = torch.ops.aten.hardtanh_backward.default(gradient, saved[0].to(gradient.dtype), ctx.low, ctx.high)
-        return passed.mul_(ctx.gain) if has_gain else passed, None
+            return gradient * ctx.slope if has_slope else gradient, None
+        arguments, backward = (
+            (gradient, saved[0].to(gradient.dtype), ctx.low, ctx.high),
+            torch.ops.aten.hardtanh_backward,
+        )
+        if vars(gradient).pop("is_spare", False) and not torch.is_grad_enabled():
+            passed = backward.grad_input(*arguments, grad_input=gradient)
+        else:
+            passed = backward.default(*arguments)
+        return passed.mul_(ctx.slope) if has_slope else passed, None
+
+
+def spare(gradient: Tensor) -> Tensor:
+    """Mark a fresh gradient that nothing else holds. The layer before then masks it in place, in half the time."""
+    vars(gradient)["is_spare"] = True
+    return gradient
 
 
 def requantize_(
@@ -85,12 +96,13 @@ def requantize_(
     observe: Observer | None = None,
     half: float = 0.5,
     mask: Mask = Mask.OUTPUT,
+    gain_in_gradient: bool = True,
 ) -> Tensor:
     """In place, `floor(values * gain + 1/2)` saturated to `low..high`. Ties go up, unlike `torch.round`.
 
     `observe` sees the rounded values before they saturate. Values on a limit pass no gradient.
     """
-    return _Requantize.apply(values, (gain, low, high, observe, half, mask))
+    return _Requantize.apply(values, (gain, low, high, observe, half, mask, gain if gain_in_gradient else None))
 
 
 def requantize_to_bytes(

@@ -33,9 +33,12 @@ def centred(values: Tensor, format: Format, dtype: torch.dtype = torch.float32) 
 def partial_sum_bound(weight: Tensor, format: Format) -> float:
     """The largest magnitude that any partial sum of any output channel can reach."""
     rows = weight.detach().reshape(len(weight), -1)
-    total = rows.abs().sum(1, dtype=torch.float64)
+    total = rows.abs().sum(1)
+    if total.max() >= FLOAT32_EXACT / 2:  # float32 may have rounded
+        rows = rows.double()
+        total = rows.abs().sum(1)
     if format.low == format.zero_point:  # inputs of one sign: positive and negative weights never add up
-        total = (total + rows.sum(1, dtype=torch.float64).abs()) / 2
+        total = (total + rows.sum(1).abs()) / 2
     return float(total.max()) * format.peak
 
 

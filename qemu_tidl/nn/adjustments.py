@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qemu_tidl.fixed.arrays import handy
 from qemu_tidl.graph import ops
 from qemu_tidl.nn.folding import Folded
 from qemu_tidl.targets.base import Parameters
@@ -36,24 +37,26 @@ class Adjustments(nn.Module):
 
     def equalized(self, op: ops.Op, folded: Folded) -> Folded:
         """Pruned and with the gains: a float layer whose channels are the user's times `output_gain`."""
-        own, factor, bias, slope = folded
+        own, factor, bias, slope, _ = folded
         if own is None:
             return folded
-        own, input_gain, gain = self.pruned(own), self.input_gain, self.output_gain
+        gains, input_gain, gain = self.keep, self.input_gain, self.output_gain
         if input_gain is not None:
-            own = own * _along_inputs(op, input_gain.reciprocal(), own)
+            gains = self.pruned(_along_inputs(op, input_gain.reciprocal(), own))
         if gain is not None:
             factor, bias = gain if factor is None else factor * gain, None if bias is None else bias * gain
-        return Folded(own, factor, bias, slope)
+        return Folded(own, factor, bias, slope, gains)
 
+    @torch.no_grad()
     def corrected(self, folded: Folded) -> Parameters:
+        """What the target quantizes. Gradients pass through `folded`."""
         (weight, bias, slope), weight_shift, bias_shift = folded.parameters(), self.weight_shift, self.bias_shift
         if weight is not None and weight_shift is not None:
             shift = self.pruned(weight_shift)
             weight = weight + shift if weight is folded.own else weight.add_(shift)
         if bias_shift is not None:
             bias = bias_shift if bias is None else bias + bias_shift
-        return Parameters(weight, bias, slope)
+        return Parameters(None if weight is None else weight.detach(), *handy(bias, slope))
 
     def make_room(self, state_dict: dict[str, Any], prefix: str, device: torch.device) -> None:
         """Have just the buffers that a checkpoint has, so that torch can load it."""

@@ -93,7 +93,7 @@ class Input(Stage):
             extremes = across_ranks(extremes)
             widest = torch.stack([torch.minimum(extremes[0], self.range[0]), torch.maximum(extremes[1], self.range[1])])
             self.range.copy_(torch.where(extremes.isfinite().all(), torch.where(is_set, widest, extremes), self.range))
-        *seen, low, high = self._scratch.readback(torch.cat([extremes, self.range]).float(), self.training).tolist()
+        *seen, low, high = self._scratch.readback([extremes, self.range], self.training).tolist()
         if not np.isfinite(seen).all():
             raise TidlError(f"Input '{self.name}' got NaN or infinite values. Check the data and its preprocessing.")
         if low > high:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qemu_tidl.errors import TidlError
+from qemu_tidl.fixed.arrays import double, handy, single
 from qemu_tidl.graph import ops
 from qemu_tidl.targets.base import Parameters
 
@@ -65,14 +66,15 @@ class Norm:
         levels. `drop_dead` makes it the constant that it is.
         """
         module = self.module
-        weight, bias, variance = module.weight, module.bias, module.running_var
-        scale = (variance.double() + module.eps).sqrt_().reciprocal_()
+        tensors = module.weight, module.bias, module.running_mean, module.running_var
+        weight, bias, mean, variance = tensors if torch.is_grad_enabled() else handy(*tensors)
+        scale = 1 / (double(variance) + module.eps) ** 0.5
         if drop_dead:
-            scale.mul_(variance > _DEAD_VARIANCE * module.eps)
+            scale *= variance > _DEAD_VARIANCE * module.eps
         if weight is not None:
             scale = scale * weight
-        offset = module.running_mean * scale
-        return scale.float(), (-offset if bias is None else bias - offset).float()
+        offset = mean * scale
+        return torch.as_tensor(single(scale)), torch.as_tensor(single(-offset if bias is None else bias - offset))
 
     def normalize(self, x: Tensor, gain: float | Tensor = 1.0, offset: int = 0, track: bool = True) -> Tensor:
         """`module(x) * gain + offset` by the batch's statistics, at no extra pass over `x`."""
@@ -90,21 +92,34 @@ class Norm:
         return F.batch_norm(x, module.running_mean, module.running_var, *affine, True, momentum, module.eps)
 
 
-def along_outputs(factors: Tensor, weight: Tensor) -> Tensor:
-    return factors.reshape(-1, *[1] * (weight.dim() - 1))
+def along_outputs(factors: Any, weight: Tensor) -> Any:
+    """A number as it is, or one factor per output channel shaped to multiply `weight`."""
+    return factors.reshape(-1, *[1] * (weight.dim() - 1)) if isinstance(factors, Tensor) else factors
 
 
 class Folded(NamedTuple):
-    """A layer with its steps folded in. The weight is `own` times `factor`, which is one value per output channel."""
+    """A layer with its steps folded in. The weight is `own * gains * factor`."""
 
     own: Tensor | None = None
     factor: Tensor | None = None
+    """One value per output channel."""
     bias: Tensor | None = None
     slope: Tensor | None = None
+    gains: Tensor | None = None
+    """Constants that broadcast over `own`."""
+
+    @property
+    def before_steps(self) -> Tensor:
+        assert self.own is not None
+        return self.own if self.gains is None else self.own * self.gains
 
     def parameters(self) -> Parameters:
-        own, factor, bias, slope = self
-        return Parameters(own if own is None or factor is None else own * along_outputs(factor, own), bias, slope)
+        own, factor, bias, slope, _ = self
+        weight = None if own is None else self.before_steps
+        if weight is not None and factor is not None:
+            factor = along_outputs(factor, weight)
+            weight = weight * factor if weight is own or torch.is_grad_enabled() else weight.mul_(factor)
+        return Parameters(weight, bias, slope)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qemu_tidl.errors import TidlError
+from qemu_tidl.fixed.arrays import Array, beside, clipped_, handy
 from qemu_tidl.graph.graph import Activation
 from qemu_tidl.nn.adjustments import Adjustments
 
@@ -37,17 +38,16 @@ class Ranged(Adjustments):
             self.register_buffer("version", torch.tensor(CHECKPOINT_VERSION, device=device))
         self.frozen = False
 
-    def track(self, extremes: Tensor, activation: Activation, restart: bool = False) -> None:
-        """Move the range toward a batch's (lowest, highest) real values, which this uses up."""
-        span = self.range
-        assert span is not None
-        extremes = across_ranks(extremes.to(span)).mul_(self.clip)
+    def track(self, extremes: Array, activation: Activation, restart: bool = False) -> None:
+        """Move the range toward a batch's (lowest, highest) real values."""
+        span, clip = handy(self.range, self.clip)
+        extremes = across_ranks(beside(extremes, span)) * clip
         if activation.rectifies:
-            extremes.clamp_(*activation.bounds)
+            clipped_(extremes, *activation.bounds)
         if restart:
-            span.copy_(extremes)
+            span[:] = extremes
         else:
-            span.lerp_(extremes, torch.where(extremes.abs() > span.abs(), _GROWTH, _DECAY).to(span))
+            span += (extremes - span) * (_DECAY + (_GROWTH - _DECAY) * (abs(extremes) > abs(span)))
 
     def forget_calibration(self) -> None:
         """The gains stay: they cancel between layers whatever the weights are."""
@@ -74,10 +74,11 @@ def uncalibrated(name: str) -> TidlError:
     return TidlError(f"Layer '{name}' has no range yet. Call qt.calibrate(model, batches), or train the model, first.")
 
 
-def across_ranks(extremes: Tensor) -> Tensor:
+def across_ranks(extremes: Array) -> Array:
     """In place, the widest (low, high) that any process of a distributed run has seen."""
     if dist.is_available() and dist.is_initialized():
-        extremes[0].neg_()
-        dist.all_reduce(extremes, dist.ReduceOp.MAX)
-        extremes[0].neg_()
+        shared = torch.as_tensor(extremes)
+        shared[0].neg_()
+        dist.all_reduce(shared, dist.ReduceOp.MAX)
+        shared[0].neg_()
     return extremes

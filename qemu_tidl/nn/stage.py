@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from qemu_tidl.errors import TidlError, blame
+from qemu_tidl.fixed.arrays import handy
 from qemu_tidl.fixed.gradients import Mask, straight_through
 from qemu_tidl.fixed.sums import centred, without_autocast
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
+from qemu_tidl.nn.convolution import device_sums
 from qemu_tidl.nn.fixed_tensor import REAL, FixedTensor
 from qemu_tidl.nn.folding import Folded, Source, along_outputs
-from qemu_tidl.nn.live import laid_out_like, live_float_sums, live_sums, on_device
+from qemu_tidl.nn.live import live_float_sums, live_sums, on_device
 from qemu_tidl.nn.ranges import Ranged, uncalibrated
 from qemu_tidl.nn.readback import Readback
 from qemu_tidl.nn.snapshot import Snapshot
@@ -89,12 +91,13 @@ class Stage(Ranged):
         reusable, earlier = device.type == "cpu" and not wants_gradients, self._scratch.bound
         if reusable and earlier and earlier[0].matches(state):
             return earlier[1:]
-        parameters = self.parameters_of(layer, source, device)
+        folded = self._folded(layer, source, device)
+        parameters = self.corrected(folded)
         statistics = self._statistics(layer, inputs, parameters, may_lag=False)
         if statistics.unset:
             raise uncalibrated(layer.name)
         record, kernel = self._quantize(layer, inputs, parameters, statistics, span)
-        step = Step(layer, _with_gradients(kernel, parameters, inputs[0]), operands)
+        step = Step(layer, _with_gradients(kernel, folded, inputs[0]) if wants_gradients else kernel, operands)
         self._scratch.bound = (Snapshot(state), record, step) if reusable else None
         return record, step
 
@@ -120,9 +123,8 @@ class Stage(Ranged):
         self, layer: Layer, inputs: Sequence[FixedTensor], parameters: Parameters, may_lag: bool
     ) -> _Statistics:
         span = self.range
-        with torch.no_grad():
-            parts = (self.target or inputs[0].target).summarize(parameters) + ([] if span is None else [span.float()])
-            values = self._scratch.readback(torch.hstack(parts), may_lag) if parts else np.zeros(0)
+        parts = (self.target or inputs[0].target).summarize(parameters) + ([] if span is None else [span])
+        values = self._scratch.readback(parts, may_lag) if parts else np.zeros(0)
         if not np.isfinite(values).all():
             raise TidlError(
                 f"Layer '{layer.name}' has a NaN or infinite weight, bias, statistic or range. "
@@ -142,7 +144,7 @@ class Stage(Ranged):
         layer.output_shapes([operand.shape for operand in operands])
         if span is None and isinstance(layer.op, ops.Weighted):
             span = operands[0].format.span
-        with torch.no_grad(), blame(f"layer '{layer.name}'"):
+        with blame(f"layer '{layer.name}'"):
             record = target.quantize(layer, operands, parameters, statistics.summary, span)
             return record, target.kernel(layer, operands, record)
 
@@ -154,8 +156,7 @@ class Stage(Ranged):
         if live and self.bias_shift is not None:  # the running mean takes that correction over
             self.bias_shift.zero_()
         folded = self._folded(layer, source, inputs[0].values.device)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not live):
-            parameters = self.corrected(folded)
+        parameters = self.corrected(folded)
         statistics = self._statistics(layer, inputs, parameters, may_lag=True)
         if statistics.unset:
             self._take_range_from(layer, inputs, source, folded)
@@ -163,15 +164,24 @@ class Stage(Ranged):
         _, kernel = self._quantize(layer, inputs, parameters, statistics, span)
 
         def track(levels: Tensor) -> None:
-            extremes = torch.stack([levels.amin(), levels.amax()])
-            self.track(centred(extremes, kernel.output).mul_(kernel.output.true_scale), layer.activation)
+            zero_point, step = kernel.output.zero_point, kernel.output.true_scale
+            # Behind a ReLU any value up to zero says all, and the first frame nearly always has one.
+            lowest = levels[0].amin() if layer.activation.rectifies and levels.is_cpu else None
+            lowest = lowest if lowest is not None and lowest.item() <= zero_point else levels.amin()
+            (extremes,) = handy(torch.stack([lowest, levels.amax()]))
+            self.track((extremes - zero_point) * step, layer.activation)
 
-        observe = track if self.training and statistics.span and not self.frozen else None
+        observe, op, x = track if self.training and statistics.span and not self.frozen else None, layer.op, inputs[0]
         if live:
-            assert isinstance(layer.op, ops.Weighted)
-            sums = live_sums(layer.op, inputs[0], source, kernel, folded, self.output_gain)
+            assert isinstance(op, ops.Weighted)
+            sums = live_sums(op, x, source, kernel, folded, self.output_gain)
             return (Step(layer, kernel, operands, exact=False, mask=self.mask).finish_levels(sums, observe),), kernel
-        step = Step(layer, _with_gradients(kernel, parameters, inputs[0]), operands, exact=False, mask=self.mask)
+        if isinstance(op, ops.Conv):
+            step = Step(layer, kernel, operands, exact=False, mask=self.mask)
+            scale, gain = (on_device(values, kernel.weight) for values in (kernel.accumulator_scale, kernel.gain))
+            sums = device_sums(op, x, folded, kernel.weight, step.bias, scale, gain)
+            return (step.finish(sums, observe, gain_in_gradient=False),), kernel
+        step = Step(layer, _with_gradients(kernel, folded, x), operands, exact=False, mask=self.mask)
         return step([x.values for x in inputs], observe), kernel
 
     @torch.no_grad()
@@ -186,16 +196,14 @@ class Stage(Ranged):
         self.track(torch.stack(activate(layer, parameters, sums).aminmax()), layer.activation, restart=True)
 
 
-def _with_gradients(kernel: Kernel, parameters: Parameters, x: FixedTensor) -> Kernel:
+def _with_gradients(kernel: Kernel, folded: Folded, x: FixedTensor) -> Kernel:
     """The same integers, differentiable as if rounding were the identity."""
-    weight, bias, slope = parameters
-    if weight is None or not torch.is_grad_enabled():
+    if folded.own is None or not torch.is_grad_enabled():
         return kernel
-    scale = on_device(kernel.accumulator_scale, weight)
-    weight_scale = (along_outputs(scale, weight) if isinstance(scale, Tensor) else scale) * x.format.true_scale
+    (weight, bias, slope), scale = folded.parameters(), on_device(kernel.accumulator_scale, folded.own)
     return replace(
         kernel,
-        weight=straight_through(laid_out_like(x, kernel.weight), weight, weight_scale),
-        bias=None if kernel.bias is None else straight_through(kernel.bias, bias, scale),
-        slope=None if kernel.slope is None else straight_through(kernel.slope, slope),
+        weight=straight_through(kernel.weight, weight, along_outputs(scale, folded.own) * x.format.true_scale),
+        bias=None if kernel.bias is None else straight_through(torch.as_tensor(kernel.bias), bias, scale),
+        slope=None if kernel.slope is None else straight_through(torch.as_tensor(kernel.slope), slope),
     )

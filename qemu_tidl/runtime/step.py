@@ -75,19 +75,19 @@ class Step:
     def accumulate(self, inputs: Sequence[Tensor], wide: bool = False) -> Tensor:
         """The accumulators, before ReLU. Beyond 2^24, where outputs saturate, they are exact only if `wide`."""
         kernel, wide = self.kernel, wide or self._needs_float64
-        if self.weights and self._bias is not None and self._bias_peak >= FLOAT32_EXACT / 4:
+        if self.weights and self.bias is not None and self._bias_peak >= FLOAT32_EXACT / 4:
             # One faint channel's large bias would otherwise push all the sums into float64.
             sums = self.weights.sums(inputs[0], None, 0, wide=True).double()
-            sums = sums.add_(self._along_outputs(self._bias, sums.dtype, sums))
+            sums = sums.add_(self._along_outputs(self.bias, sums.dtype, sums))
         elif self.weights:
-            sums = self.weights.sums(inputs[0], self._bias, self._bias_peak, wide)
+            sums = self.weights.sums(inputs[0], self.bias, self._bias_peak, wide)
         elif kernel.weight is not None:
-            sums = linear(self.layer.op, centred(inputs[0], self.formats[0]), kernel.weight, self._bias)
+            sums = linear(self.layer.op, centred(inputs[0], self.formats[0]), kernel.weight, self.bias)
         else:
             operands = [centred(x, format, self._sum_type) for x, format in zip(inputs, self.formats, strict=True)]
             sums = combine(self.layer.op, operands, kernel.gains)
-            if self._bias is not None:
-                bias = self._bias.to(sums, non_blocking=True)
+            if self.bias is not None:
+                bias = self.bias.to(sums, non_blocking=True)
                 sums = sums.add_(bias if bias.dim() == 3 else per_channel(bias))
         if kernel.slope is None:
             return sums
@@ -95,7 +95,7 @@ class Step:
         sums = F.prelu(sums, torch.as_tensor(kernel.slope).to(sums))
         return straight_through(sums.detach().floor(), sums)
 
-    def finish(self, sums: Tensor, observe: Observer | None = None) -> Tensor:
+    def finish(self, sums: Tensor, observe: Observer | None = None, gain_in_gradient: bool = True) -> Tensor:
         """The output stage and the merged pool. It uses `sums` up."""
         pool, output = self.layer.pool, self.kernel.output
         if pool and pool.kind == "max":  # rounding is monotonic, so pooling first only saves work
@@ -108,7 +108,8 @@ class Step:
         if self.exact and output.bits == 8 and not sums.requires_grad and not observe:
             values = requantize_to_bytes(sums, factor, *self.kernel.limits, output.signed, self.kernel.half)
         else:
-            values = requantize_(sums, factor, *self.kernel.limits, observe, self.kernel.half, self._mask).float()
+            limits, half = self.kernel.limits, self.kernel.half
+            values = requantize_(sums, factor, *limits, observe, half, self._mask, gain_in_gradient).float()
         return self._averaged(values)
 
     def finish_levels(self, levels: Tensor, observe: Observer | None) -> Tensor:
@@ -196,7 +197,7 @@ class Step:
         return tensor if isinstance(self.layer.op, ops.Dense) else per_channel(tensor)
 
     @cached_property
-    def _bias(self) -> Tensor | None:
+    def bias(self) -> Tensor | None:
         if self.kernel.bias is None:
             return None
         bias = torch.as_tensor(self.kernel.bias)

@@ -15,6 +15,13 @@ from qemu_tidl.runtime.operations import linear
 _LARGE_DENSE = 1 << 19  # weights; below this, reading them as float32 costs less than the int8 kernel's call
 
 
+def geometry_of(op: ops.Op) -> Geometry | None:
+    """For a convolution that a kernel can take as it is."""
+    if not isinstance(op, ops.Conv) or op.window.centred:
+        return None
+    return Geometry(op.window.stride, op.window.padding, op.window.dilation, op.groups)
+
+
 class Weights:
     """A layer's integer weights, prepared once for the fastest kernel that is exact on this machine."""
 
@@ -29,10 +36,8 @@ class Weights:
             return None
         if isinstance(op, ops.Dense) and self._weight.numel() >= _LARGE_DENSE:
             return byte_sum(self._weight[..., None, None], Geometry((1, 1), (0, 0), (1, 1), 1), self._format)
-        if not isinstance(op, ops.Conv) or op.window.centred:
-            return None
-        geometry = Geometry(op.window.stride, op.window.padding, op.window.dilation, op.groups)
-        return byte_sum(self._weight, geometry, self._format)
+        geometry = geometry_of(op)
+        return byte_sum(self._weight, geometry, self._format) if geometry else None
 
     @cached_property
     def _in_floats(self) -> FloatSum:

@@ -11,6 +11,7 @@ import numpy as np
 
 from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.fixed.arrays import Array as Array
+from qemu_tidl.fixed.arrays import extremes
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.rounding import clamp, round_shift
 from qemu_tidl.graph import ops
@@ -43,8 +44,8 @@ class Parameters(NamedTuple):
     """A layer's float parameters with BatchNorm folded in. The weight has the op's `weight_shape`."""
 
     weight: "Tensor | None" = None
-    bias: "Tensor | None" = None
-    slope: "Tensor | None" = None
+    bias: Array = None
+    slope: Array = None
 
 
 class Operand(NamedTuple):
@@ -105,7 +106,7 @@ class Kernel:
     @cached_property
     def product_bits(self) -> int:
         """The width of `acc * multiplier` wherever the output does not saturate."""
-        return int(np.max(self.shift)) + self.output.bits
+        return int(self.shift.max() if isinstance(self.shift, np.ndarray) else self.shift) + self.output.bits
 
 
 @dataclass(frozen=True)
@@ -192,9 +193,9 @@ class Target(ABC):
 
     # Its arithmetic.
 
-    def summarize(self, parameters: Parameters) -> "list[Tensor]":
+    def summarize(self, parameters: Parameters) -> list[Array]:
         """The statistics that `quantize` needs on the host: here each parameter's minimum and maximum."""
-        return [extreme for values in parameters if values is not None for extreme in (values.amin(), values.amax())]
+        return [extreme for values in parameters if values is not None for extreme in extremes(values)]
 
     @abstractmethod
     def quantize(

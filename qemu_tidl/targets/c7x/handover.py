@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.fixed.arrays import beside, times_rows
+from qemu_tidl.fixed.arrays import beside, rounded_within_, rows, times_rows
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
 from qemu_tidl.targets.base import Network, Span
@@ -125,7 +125,7 @@ def _snapped(job: Job) -> Job:
     )
     multiplier, shift = multiplier_path.fit(np.maximum(wanted, least))
     step = (np.ldexp(multiplier, -shift) * per_gain).astype(f32)
-    codes = times_rows(given.weight, 1 / step).round().clip(-127, 127)
+    codes = rounded_within_(times_rows(given.weight, 1 / step), -127, 127)
     if (is_faint := job.peaks.weight / step < 126.501).any():
         first = codes[(slice(None), *[0] * (codes.ndim - 1))]
         first += (127 - first) * beside(is_faint, first)
@@ -161,10 +161,10 @@ def _with_room_for_bias(job: Job) -> Job:
         return job
     halvings = min(math.ceil(math.log2(excess / 1.05)), _MOST_STRETCH)
     stretched = f32(top / shift_path.fullest_scale(peak, job.bits, 1) * 2.0 ** (halvings - 1) * _NUDGE)
-    weight = values_of(job.given.weight)
-    flat = weight.flatten()
-    largest = flat.abs().argmax(0, keepdim=True)
-    weight = flat.scatter(0, largest, flat.gather(0, largest).sign() * float(stretched)).view(weight.shape)
+    weight = values_of(job.given.weight).contiguous().clone()
+    row = rows(weight)[job.peaks.weight.argmax()]
+    largest = row.abs().argmax(0, keepdim=True)
+    row.scatter_(0, largest, row.gather(0, largest).sign() * float(stretched))
     peaks = job.peaks._replace(weight=np.array([stretched]))
     return replace(job, given=replace(job.given, weight=weight), peaks=peaks)
 

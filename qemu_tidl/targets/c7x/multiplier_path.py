@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qemu_tidl.fixed.arrays import Array, beside, double, on_host, rounded_away, rows, times_rows
+from qemu_tidl.fixed.arrays import Array, beside, clipped_, double, on_host, rounded_away, rows, times_rows
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.targets.base import Evidence, Kernel
@@ -116,14 +116,14 @@ def _within_room(job: Job, output: Format, scale: np.ndarray, room: int) -> tupl
         if job.trust_codes and isinstance(given.weight, Coded):
             weight = given.weight.codes
         else:
-            weight = rounded_away(times_rows(values_of(given.weight), scale)).clip(-top, top - 1)
+            weight = clipped_(rounded_away(times_rows(values_of(given.weight), scale)), -top, top - 1)
         units = scale.astype(np.float64) * source.inverse_scale
         bias = double(rows(weight)[:, 0]) * 0 if given.bias is None else double(values_of(given.bias))
         bias = bias * source.inverse_scale * beside(scale, bias)
         offset = None
         if source.zero_point:
             is_small = rows(weight).shape[1] * top <= 1 << 24
-            offset = double(rows(weight if is_small else double(weight)).sum(1)) * source.zero_point
+            offset = beside(rows(weight if is_small else double(weight)).sum(1), bias) * source.zero_point
         if output.zero_point or offset is not None:
             zero = beside(output.zero_point * (units / output.inverse_scale), bias)
             bias = bias + (zero if offset is None else zero - offset)

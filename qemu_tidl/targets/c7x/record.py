@@ -160,7 +160,7 @@ class C7xRecord:
         def copy(value: Any) -> Any:
             if isinstance(value, Coded):
                 return Coded(copy(value.codes), value.step)
-            return on_host(value).copy() if hasattr(value, "detach") else value
+            return on_host(value).copy() if getattr(value, "ndim", 0) else value
 
         arrays = {name: getattr(self.kernel, name) for name in ("weight", "bias", "slope")}
         kernel = replace(self.kernel, **copied(arrays))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qemu_tidl.fixed.arrays import Array, double, rounded_away, single, truncated
+from qemu_tidl.fixed.arrays import Array, clipped_, double, rounded_away, single, truncated
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.window import Pair, Window
@@ -31,7 +31,7 @@ def fullest_scale(peak: np.float32, bits: int, scale_type: int) -> np.float32:
 
 
 def codes(values: Array, scale: Any, bits: int) -> Array:
-    return rounded_away(values * float(scale)).clip(-(1 << bits - 1), (1 << bits - 1) - 1)
+    return clipped_(rounded_away(values * float(scale)), -(1 << bits - 1), (1 << bits - 1) - 1)
 
 
 def derive(job: Job) -> C7xRecord:

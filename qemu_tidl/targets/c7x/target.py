@@ -4,21 +4,19 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from qemu_tidl.errors import TidlError, blame
+from qemu_tidl.fixed.arrays import Array, rows
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
 from qemu_tidl.targets.base import ONNX_FILE, Finding, Kernel, Network, Operand, Parameters, Span, Target
 from qemu_tidl.targets.c7x import companions, compiler, handover, limits, prototxt, stretching
-from qemu_tidl.targets.c7x.record import C7xRecord, Given, Job, Options, Peaks, Role, as_convolution
+from qemu_tidl.targets.c7x.record import C7xRecord, Given, Job, Options, Peaks, Role, as_convolution, f32
 from qemu_tidl.targets.c7x.roles import Casting
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 SOCS = {
     "tda4vm": ("j721e", "am68pa"),
@@ -126,18 +124,21 @@ class C7x(Target):
             return self
         return _Cast(self.soc, self.bits, self.scale_type, self.firmware, self.layers_16bit, role)
 
-    def summarize(self, parameters: Parameters) -> "list[Tensor]":
-        weight, bias, slope = parameters
+    def summarize(self, parameters: Parameters) -> list[Array]:
+        """The largest magnitude of each output channel's weights, then of the bias and the slope that there are."""
+        weight, *others = parameters
         if weight is None:
             return []
-        others = [weight.new_zeros(()) if values is None else values.abs().amax() for values in (bias, slope)]
-        return [weight.abs().amax(tuple(range(1, weight.dim()))) if weight.dim() > 1 else weight.abs(), *others]
+        return [rows(weight).abs().amax(1), *(abs(values).max() for values in others if values is not None)]
 
     def quantize(
         self, layer: Layer, inputs: Sequence[Operand], parameters: Parameters, summary: np.ndarray, span: Span | None
     ) -> C7xRecord:
-        given = Given(None, *(None if values is None else values.detach() for values in parameters))
-        peaks = Peaks(summary[:-2], *summary[-2:]) if len(summary) else Peaks()
+        given, peaks = Given(None, *parameters), Peaks()
+        if given.weight is not None:
+            others = iter(summary[len(given.weight) :])
+            bias, slope = (f32(0) if values is None else next(others) for values in (given.bias, given.slope))
+            peaks = Peaks(summary[: len(given.weight)], bias, slope)
         job = Job(as_convolution(layer.op), inputs, given, peaks, self._role(layer), self.options)
         if not compiler.has_range(layer.op):
             return compiler.derive(job)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from qemu_tidl.fixed.arrays import on_host
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
 from qemu_tidl.targets.base import Network
@@ -50,7 +51,7 @@ def can_widen(graph: Graph, group: set[int]) -> bool:
 def _as_stored(layer: Layer, record: EveRecord) -> EveRecord:
     """With NumPy values, and with the bias that every inner product and scale layer has in the file."""
     fields = {name: getattr(record, name) for name in ("weight", "bias", "slope")}
-    stored = {name: replace(codes, values=codes.values.numpy(force=True)) for name, codes in fields.items() if codes}
+    stored = {name: replace(codes, values=on_host(codes.values)) for name, codes in fields.items() if codes}
     if record.weight and not record.bias and isinstance(layer.op, ops.Dense | ops.Scale):
         stored["bias"] = Codes(np.zeros(layer.op.weight_shape[0]), 2**31 - 256)  # TI's biasQ for zeros
     return replace(record, **stored)

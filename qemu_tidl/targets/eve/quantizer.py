@@ -29,8 +29,7 @@ class Request:
 
     def extremes(self, name: str) -> Span:
         """The minimum and maximum of the weight, the bias or the slope."""
-        present = [field for field, values in self.parameters._asdict().items() if values is not None]
-        index = 2 * present.index(name)
+        index = 2 * sum(values is not None for values in self.parameters[: Parameters._fields.index(name)])
         return float(self.summary[index]), float(self.summary[index + 1])
 
     @property

@@ -1,19 +1,15 @@
 """The quantizer of TI's import tool, to the byte. The float32 steps matter: in double, some values differ."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from qemu_tidl.errors import TidlError
+from qemu_tidl.fixed.arrays import Array, clipped_, double, single, truncated
 from qemu_tidl.fixed.rounding import clamp
 from qemu_tidl.graph import ops
 from qemu_tidl.targets.base import Span
 from qemu_tidl.targets.eve.arithmetic import accumulation, top_of
 from qemu_tidl.targets.eve.quantizer import Request, smallest_divisor
 from qemu_tidl.targets.eve.record import INT32_MAX, Codes, EveRecord
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _TINY = 2.0**-126
 _MAX_SCALE = 8388607.0
@@ -41,7 +37,7 @@ def quantize(request: Request, round_add: int) -> EveRecord:
     )
 
 
-def quantize_weight(weight: "Tensor", extremes: Span, bits: int, rounding: float) -> Codes:
+def quantize_weight(weight: Array, extremes: Span, bits: int, rounding: float) -> Codes:
     low, high = extremes[0], max(extremes[1], _TINY)
     if low == high:
         low /= 2
@@ -49,13 +45,13 @@ def quantize_weight(weight: "Tensor", extremes: Span, bits: int, rounding: float
     if scale * 256 < 1:
         raise TidlError(f"its weights span {low:.3g} to {high:.3g}, too wide for TI's scale. Scale them down")
     zero = -int(float(np.float32(low) * np.float32(scale)) + (rounding if low > 0 else -rounding))
-    values = _rounded(weight, scale, rounding).clamp_(-zero, 2**bits - 1 - zero)
-    return Codes(values.float(), int(256 * scale), zero)
+    values = clipped_(_rounded(weight, scale, rounding), -zero, 2**bits - 1 - zero)
+    return Codes(single(values), int(256 * scale), zero)
 
 
-def quantize_bias(bias: "Tensor", peak: float, rounding: float) -> Codes:
+def quantize_bias(bias: Array, peak: float, rounding: float) -> Codes:
     scale = _scale(15, max(peak, _TINY))
-    return Codes(_rounded(bias, scale, rounding).clamp_(-32768, 32767), clamp(int(256 * scale), 1, INT32_MAX))
+    return Codes(clipped_(_rounded(bias, scale, rounding), -32768, 32767), clamp(int(256 * scale), 1, INT32_MAX))
 
 
 def _scale(bits: int, distance: float) -> float:
@@ -64,6 +60,5 @@ def _scale(bits: int, distance: float) -> float:
     return min(scale, _MAX_SCALE) if scale == 2.0**23 else scale
 
 
-def _rounded(values: "Tensor", scale: float, rounding: float) -> "Tensor":
-    scaled = (values * scale).double()
-    return scaled.abs().add_(rounding).trunc_().mul_((values > 0) * 2 - 1)
+def _rounded(values: Array, scale: float, rounding: float) -> Array:
+    return truncated(abs(double(values * scale)) + rounding) * ((values > 0) * 2 - 1)

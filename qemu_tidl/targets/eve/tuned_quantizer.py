@@ -8,18 +8,15 @@ and on such ranges they coincide.
 """
 
 from math import ceil, floor, inf
-from typing import TYPE_CHECKING
 
 from qemu_tidl.errors import TidlError
+from qemu_tidl.fixed.arrays import Array, double, rounded_within_
 from qemu_tidl.fixed.rounding import clamp
 from qemu_tidl.graph import ops
 from qemu_tidl.targets.base import Span
 from qemu_tidl.targets.eve.arithmetic import SHIFT, accumulation, bias_factor, multiplier_for, q_of, top_of
 from qemu_tidl.targets.eve.quantizer import Request, q_for, smallest_divisor
 from qemu_tidl.targets.eve.record import INT32_MAX, MAX_BIAS_FACTOR, MAX_Q, Codes, EveRecord
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 # Range history moves the multiplier off its exact value, by up to 1 / (2 * multiplier).
 _MIN_MULTIPLIER = 16
@@ -84,27 +81,27 @@ def _finest_weight_q(request: Request) -> float:
     )
 
 
-def _on_grid(values: "Tensor", low: float, scale: float, bits: int, q: int) -> Codes:
+def _on_grid(values: Array, low: float, scale: float, bits: int, q: int) -> Codes:
     zero = -round(low * scale)
-    return Codes((values * scale).round_().clamp_(-zero, 2**bits - 1 - zero), q, zero)
+    return Codes(rounded_within_(values * scale, -zero, 2**bits - 1 - zero), q, zero)
 
 
-def _bias(request: Request, bias: "Tensor", accumulator_q: int, multiplier: int) -> Codes:
+def _bias(request: Request, bias: Array, accumulator_q: int, multiplier: int) -> Codes:
     """A large factor survives range history, and a small one resolves the bias finely."""
     needed = ceil(max(map(abs, request.extremes("bias"))) * accumulator_q / (256 * 32767))
     fine_enough = clamp((1 << 24) // (multiplier * _BIAS_STEPS_PER_LEVEL), 256, _USUAL_BIAS_FACTOR)
     bias_q = clamp(accumulator_q // max(needed, fine_enough), 1, INT32_MAX)
     scale = accumulator_q / (256 * bias_factor(accumulator_q, bias_q))
-    return Codes((bias.double() * scale).round_().clamp_(-32768, 32767), bias_q)
+    return Codes(rounded_within_(double(bias) * scale, -32768, 32767), bias_q)
 
 
-def _slope(slope: "Tensor", extremes: Span, bits: int) -> Codes:
+def _slope(slope: Array, extremes: Span, bits: int) -> Codes:
     """The device applies slopes in 256ths, so no finer scale helps."""
     low, high = extremes
     if high - low > 2**bits - 1 or abs(low) * 256 > INT32_MAX:
         raise TidlError(f"its PReLU slopes span {low:.3g} to {high:.3g}, which no slopeQ can hold. Scale them down")
     q = clamp(floor((2**bits - 2) / max(high - low, 1 / 256)), 1, 256)
-    return _on_grid(slope.double(), low, q, bits, q)
+    return _on_grid(double(slope), low, q, bits, q)
 
 
 def _unweighted(request: Request) -> EveRecord:
