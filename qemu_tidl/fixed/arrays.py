@@ -51,7 +51,7 @@ def rounded_away(values: Array) -> Array:
     almost_half = 0.5 - 2.0 ** (-25 if values.dtype.itemsize == 4 else -54)
     if isinstance(values, np.ndarray | np.floating):
         return np.trunc(values + np.copysign(values.dtype.type(almost_half), values))
-    return values.sign().mul_(almost_half).add_(values).trunc_()
+    return values.abs().add_(almost_half).floor_().copysign_(values)  # trunc takes ten times as long as floor
 
 
 def rounded_within_(values: Array, low: int, high: int) -> Array:

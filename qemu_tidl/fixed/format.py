@@ -46,7 +46,7 @@ class Format:
         low = -self.high if self.signed and not self.zero_point else self.low
         return (low - self.zero_point) * self.true_scale, (self.high - self.zero_point) * self.true_scale
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype:
         return np.dtype(f"<{'i' if self.signed else 'u'}{self.bits // 8}")
 

@@ -5,6 +5,7 @@ rounds them up. Both only ever rise with the sums, so they agree everywhere if t
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,21 +24,21 @@ class FusedStage:
     signed: bool
 
 
-def fused_stage(bias: np.ndarray, multiplier: int, shift: int, output: Format) -> FusedStage | None:
-    """None if no nudge will do."""
-    if output.bits != 8 or not 0 < multiplier < 1 << 24:
+def fused_stage(bias: np.ndarray, multiplier: Any, shift: Any, output: Format) -> FusedStage | None:
+    """From one multiplier and shift, or one of each per channel. None if no nudge will do."""
+    multiplier, shift = np.atleast_1d(multiplier, shift)
+    if output.bits != 8 or not 0 < multiplier.min() <= multiplier.max() < 1 << 24:
         return None
-    gain, steps = multiplier * 0.5**shift, np.arange(output.low, output.high) + 0.5
+    gain, grid = multiplier * 0.5**shift, (multiplier & -multiplier) * 0.5**shift
     levels = bias.astype(np.float64) * gain
-    past = np.ceil(steps / gain) * gain - steps  # how far the first sum that rounds up lies past each step
-    reach, grid = abs(levels).max() + 1, (multiplier & -multiplier) * 0.5**shift
-    if max(reach, 256) <= grid * 2**23:  # every value is a multiple of half the grid that float32 holds exactly
-        return _stage(gain, levels + grid / 2 * (grid <= 0.5), output)
-    error = _RELATIVE_ERROR * (abs(steps) + reach - output.low)
-    least, most = (error - past).max(), (gain - past - error).min()
-    return _stage(gain, levels + (least + most) / 2, output) if least < most else None
-
-
-def _stage(gain: float, levels: np.ndarray, output: Format) -> FusedStage:
-    bias = torch.from_numpy(levels).float()
-    return FusedStage(bias.new_tensor([gain]), bias, output.signed)
+    reach = abs(levels).reshape(len(gain), -1).max(1) + 1
+    # Where every value is a multiple of half the grid that float32 holds exactly, that half breaks the ties.
+    nudge, rounds = grid / 2 * (grid <= 0.5), np.maximum(reach, 256) > grid * 2**23
+    steps, spacing = np.arange(output.low, output.high) + 0.5, gain[rounds, None]
+    past = np.ceil(steps / spacing) * spacing - steps  # how far the first sum that rounds up lies past each step
+    error = _RELATIVE_ERROR * (abs(steps) + reach[rounds, None] - output.low)
+    least, most = (error - past).max(1), (spacing - past - error).min(1)
+    if (least >= most).any():
+        return None
+    nudge[rounds] = (least + most) / 2
+    return FusedStage(torch.from_numpy(gain).float(), torch.from_numpy(levels + nudge).float(), output.signed)

@@ -34,9 +34,10 @@ def straight_through(value: Tensor, source: Tensor | None, slope: float | Tensor
 
 
 def _add_half(values: Tensor, gain: float | Tensor, half: float) -> Tensor:
+    addend = _HALF if half == 0.5 else _HALF * 2 * half
     if isinstance(gain, Tensor):
-        return torch.addcmul(values.new_full((), half), values, gain, out=values)
-    return torch.add(_HALF if half == 0.5 else _HALF * 2 * half, values, alpha=gain, out=values)
+        return torch.addcmul(addend if values.is_cpu else values.new_full((), half), values, gain, out=values)
+    return torch.add(addend, values, alpha=gain, out=values)
 
 
 class Mask(Enum):

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from qemu_tidl.errors import TidlError
 from qemu_tidl.frontends.assumptions import SIZE_QUERIES, Axes, op_name
 from qemu_tidl.frontends.constants import Constant, call_method
+from qemu_tidl.frontends.device_part import DevicePart, Wired
 from qemu_tidl.frontends.lowering import Lowering
 from qemu_tidl.frontends.prepared import Instruction, Prepared, Slot
 from qemu_tidl.frontends.sketch import Activations, Detach, Sketch
@@ -19,7 +20,6 @@ from qemu_tidl.frontends.tracing import Traced, attribute_path
 from qemu_tidl.nn.base import DeviceModule, Refusal
 from qemu_tidl.nn.boundary import Input, Output, leave
 from qemu_tidl.nn.fixed_tensor import FixedTensor
-from qemu_tidl.nn.reshaping import Slice
 from qemu_tidl.targets.base import Span, Target
 
 # These look at a size only to tell what is meant, and mean the same at any other.
@@ -208,16 +208,17 @@ class Assembly:
 
         run_on_host(before)
         entries = {x.data_id: real(node) for node, x in self.entered.items()}
+        wired, inputs = [], []
         for layer, module in layers:
             self.prepared.adopt(layer.name, module)
-            results = tuple(device[data_id] for data_id in layer.outputs)
             if isinstance(module, Input):
-                instructions.append(Instruction(Input.enter, (module, entries[layer.outputs[0]], True), {}, results[0]))
+                inputs.append(data_id := layer.outputs[0])
+                instructions.append(Instruction(Input.enter, (module, entries[data_id], True), {}, device[data_id]))
             else:
-                many = len(results) > 1 or isinstance(module, Slice)
-                instructions.append(
-                    Instruction(module, tuple(device[i] for i in layer.inputs), {}, results if many else results[0])
-                )
+                wired.append(Wired(module, layer.inputs, layer.outputs))
+        outputs = list(dict.fromkeys(x.data_id for x in tree_leaves(read)))
+        arguments, results = (tuple(device[data_id] for data_id in ids) for ids in (inputs, outputs))
+        instructions.append(Instruction(DevicePart(self.prepared, wired, inputs, outputs), arguments, {}, results))
         run_on_host(after)
         result = tree_map(lambda x: real(x) if isinstance(x, fx.Node) else x, self.traced.result)
         self.prepared.install(instructions, result)

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph.ops import shape_text
-from qemu_tidl.nn.base import DeviceModule
 
 ADDED_LAYERS = "tidl"
 """The child that holds the layers which replace no module, such as the sum of a residual block."""
@@ -105,11 +104,8 @@ class Prepared(nn.Module):
             return slots[value.index] if isinstance(value, Slot) else value
 
         for step in self._instructions:
-            if isinstance(step.function, DeviceModule):  # the common case, in a third of the time
-                result = step.function(*[slots[slot.index] for slot in step.args])
-            else:
-                args, kwargs = map_aggregate((step.args, step.kwargs), read)  # type: Any, Any
-                result = step.function(*args, **kwargs)
+            args, kwargs = map_aggregate((step.args, step.kwargs), read)  # type: Any, Any
+            result = step.function(*args, **kwargs)
             if isinstance(step.result, Slot):
                 slots[step.result.index] = result
             else:

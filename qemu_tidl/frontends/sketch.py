@@ -18,6 +18,7 @@ from qemu_tidl.nn.fixed_tensor import REAL, FixedTensor
 from qemu_tidl.nn.folding import Affine
 from qemu_tidl.nn.reshaping import Crop
 from qemu_tidl.nn.scale import Scale
+from qemu_tidl.nn.schedule import perform
 from qemu_tidl.nn.tape import Tape, taping
 from qemu_tidl.targets.base import Target
 
@@ -39,7 +40,8 @@ class Detach(DeviceModule):
     ranged = False
 
     def compute(self, x: FixedTensor) -> FixedTensor:
-        return replace(x, values=x.values.detach())
+        (values,) = perform(lambda inputs: [inputs[0].detach()], [x.values], [x.frame_shape], state=[])
+        return replace(x, values=values)
 
 
 class SliceCrop(Crop):

@@ -39,7 +39,7 @@ class DeviceModule(nn.Module):
     def __init_subclass__(cls) -> None:
         """Show torch's signature in `help` and in editors, in place of `*args, **kwargs`."""
         super().__init_subclass__()
-        original = next(base for base in cls.__mro__ if base.__module__.startswith("torch.nn."))
+        original = next(base for base in cls.__mro__ if base.__module__.startswith("torch.nn.modules."))
         if original is not nn.Module:
             keyword = inspect.Parameter("target", inspect.Parameter.KEYWORD_ONLY, default=None)
             cls.__signature__ = inspect.Signature([*inspect.signature(original).parameters.values(), keyword])

@@ -1,6 +1,6 @@
 """What a drop-in layer returns: real values that still know the integers behind them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -13,6 +13,7 @@ from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
 from qemu_tidl.graph.window import Pair, Window
 from qemu_tidl.nn.fixed_tensor import FixedTensor
+from qemu_tidl.nn.schedule import perform
 from qemu_tidl.nn.stage import Stage
 from qemu_tidl.nn.tape import active_tape
 
@@ -92,8 +93,12 @@ def dropped(
     """Dropout is no layer on the device."""
     if not (training and p) or active_tape.get():
         return x
-    kept = dropout(x.values.float() - x.format.zero_point, p)
-    return replace(x, values=kept + x.format.zero_point, whole=False)
+    zero_point = x.format.zero_point
+
+    def drop(inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [dropout(inputs[0].float() - zero_point, p) + zero_point]
+
+    return replace(x, values=perform(drop, [x.values], [x.frame_shape], state=None)[0], whole=False)
 
 
 def pair(value: Any) -> Pair:

@@ -3,6 +3,7 @@
 It keeps no product of the folding, and goes forward on the int8 kernels where those pay.
 """
 
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -60,46 +61,56 @@ class _Convolution(torch.autograd.Function):
 
 def device_sums(
     op: ops.Conv, x: FixedTensor, folded: Folded, codes: Tensor, bias: Tensor | None, scale: Any, gain: Any
-) -> Tensor:
-    """The device's accumulators, at `scale` per real unit. It uses `codes` up.
+) -> Callable[[Tensor], Tensor]:
+    """From the values of `x` to the device's accumulators, at `scale` per real unit. It uses `codes` up.
 
     Their gradient includes the output's `gain`, which costs a pass over the weights and not one over the outputs.
     """
-    values, sums, weight = centred(x.values, x.format), _in_bytes(op, x, codes), _laid_out_like(x, codes)
-    if sums is None:
-        sums = linear(op, values.detach(), weight, bias)
-    elif bias is not None:
-        sums.add_(per_channel(bias))
-    known = op, sums, weight.mul_(along_outputs(gain, weight)), folded.gains, scale * gain, x.format.true_scale
-    return _Convolution.apply(values, folded.own, folded.factor, folded.bias, known)
+    format, in_bytes, rows, scale = x.format, _in_bytes(op, x, codes), along_outputs(gain, codes), scale * gain
+
+    def convolve(values: Tensor) -> Tensor:
+        real, sums, weight = centred(values, format), in_bytes(values), _laid_out_like(values, codes)
+        if sums is None:
+            sums = linear(op, real.detach(), weight, bias)
+        elif bias is not None:
+            sums.add_(per_channel(bias))
+        known = op, sums, weight.mul_(rows), folded.gains, scale, format.true_scale
+        return _Convolution.apply(real, folded.own, folded.factor, folded.bias, known)
+
+    return convolve
 
 
-def real_sums(op: ops.Conv, x: FixedTensor, unfolded: Folded, codes: Tensor, inverse: Tensor) -> Tensor:
-    """The float layer's sums, were its weights `codes` times each channel's `inverse`. It uses `codes` up."""
-    values, sums = centred(x.values, x.format), _in_bytes(op, x, codes)
-    weight = _laid_out_like(x, codes).mul_(along_outputs(inverse, codes))
+def real_sums(
+    op: ops.Conv, x: FixedTensor, unfolded: Folded, codes: Tensor, inverse: Tensor
+) -> Callable[[Tensor], Tensor]:
+    """To the float layer's sums, were its weights `codes` times each channel's `inverse`. It uses `codes` up."""
+    format, in_bytes, rows = x.format, _in_bytes(op, x, codes), along_outputs(inverse, codes)
     bias = None if unfolded.bias is None else unfolded.bias.detach()
-    if sums is None:
-        sums = linear(op, values.detach(), weight, bias)
-    elif bias is None:
-        sums.mul_(per_channel(inverse))
-    else:
-        torch.addcmul(per_channel(bias), sums, per_channel(inverse), out=sums)
-    known = op, sums, weight, unfolded.gains, 1.0, x.format.true_scale
-    return _Convolution.apply(values, unfolded.own, None, unfolded.bias, known)
+
+    def convolve(values: Tensor) -> Tensor:
+        real, sums, weight = centred(values, format), in_bytes(values), _laid_out_like(values, codes).mul_(rows)
+        if sums is None:
+            sums = linear(op, real.detach(), weight, bias)
+        elif bias is None:
+            sums.mul_(per_channel(inverse))
+        else:
+            torch.addcmul(per_channel(bias), sums, per_channel(inverse), out=sums)
+        known = op, sums, weight, unfolded.gains, 1.0, format.true_scale
+        return _Convolution.apply(real, unfolded.own, None, unfolded.bias, known)
+
+    return convolve
 
 
-def _in_bytes(op: ops.Conv, x: FixedTensor, codes: Tensor) -> Tensor | None:
-    """The exact sums without a bias, or None where float32 is faster."""
-    values = x.values
-    products = codes.numel() * values.numel() / (op.in_channels * prod(op.window.stride))
-    cost = _CALL_COST + _WEIGHT_COST * codes.numel() + _INPUT_COST * values.numel()
-    if products < cost or not x.whole or values.stride(1) != 1 or not (geometry := geometry_of(op)):
-        return None
-    kernel = byte_sum(codes, geometry, x.format, for_one_call=True)
-    return kernel(values.detach(), None, 0, wide=False) if kernel else None
+def _in_bytes(op: ops.Conv, x: FixedTensor, codes: Tensor) -> Callable[[Tensor], Tensor | None]:
+    """To the exact sums without a bias, or to None where float32 is faster."""
+    count = x.values.numel()
+    products = codes.numel() * count / (op.in_channels * prod(op.window.stride))
+    pays = x.whole and products > _CALL_COST + _WEIGHT_COST * codes.numel() + _INPUT_COST * count
+    geometry = geometry_of(op) if pays else None
+    kernel = byte_sum(codes, geometry, x.format, for_one_call=True) if geometry else None
+    return lambda values: kernel(values.detach(), None, 0, wide=False) if kernel and values.stride(1) == 1 else None
 
 
-def _laid_out_like(x: FixedTensor, weight: Tensor) -> Tensor:
+def _laid_out_like(x: Tensor, weight: Tensor) -> Tensor:
     """A convolution would otherwise copy its weight into its input's layout twice, forward and backward."""
-    return weight.contiguous(memory_format=torch.channels_last) if x.values.stride(1) == 1 else weight
+    return weight.contiguous(memory_format=torch.channels_last) if x.stride(1) == 1 else weight

@@ -4,6 +4,7 @@ The BatchNorm's running scale is folded in before rounding, then divided out of 
 a pass over the weights, where dividing it out of the activations would cost one over those.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -23,10 +24,10 @@ from qemu_tidl.runtime.operations import linear, per_channel
 from qemu_tidl.targets.base import Kernel
 
 
-def live_sums(
+def live_levels(
     op: ops.Weighted, x: FixedTensor, source: Source, kernel: Kernel, folded: Folded, output_gain: Tensor | None
-) -> Tensor:
-    """The layer's output in levels, not yet rounded. It uses the kernel's weight up."""
+) -> Callable[[Tensor], Tensor]:
+    """From the values of `x` to the layer's output in levels, not yet rounded. It uses the kernel's weight up."""
     assert folded.own is not None and folded.factor is not None
     own, zero_point = folded.own, kernel.output.zero_point
     levels = on_device(kernel.accumulator_scale * kernel.gain, own)
@@ -40,19 +41,25 @@ def live_sums(
         inverse.masked_fill_(is_zero, step)
     if isinstance(op, ops.Conv):
         sums = real_sums(op, x, Folded(own, bias=source.bias, gains=folded.gains), codes, inverse)
-        return source.unfolded(sums, gain, zero_point)
-    values, rounded, exact = centred(x.values, x.format), codes.mul_(along_outputs(inverse, own)), folded.before_steps
+        return lambda values: source.unfolded(sums(values), gain, zero_point)
+    format, rounded, exact = x.format, codes.mul_(along_outputs(inverse, own)), folded.before_steps
     if not isinstance(op, ops.Scale):
-        return source.unfolded(
-            linear(op, values, straight_through(rounded, exact, step), source.bias), gain, zero_point
+        weight = straight_through(rounded, exact, step)
+        return lambda values: source.unfolded(
+            linear(op, centred(values, format), weight, source.bias), gain, zero_point
         )
-    # Normalizing would cancel an error that is one factor per channel.
-    sums = source.unfolded(linear(op, values, exact * step, source.bias), gain, zero_point)
-    sums = torch.addcmul(sums, values, per_channel((rounded - exact.detach() * step) * folded.factor * levels))
-    if kernel.slope is None:
-        return sums
-    slope = source.slope.expand(len(own)) if isinstance(source.slope, Tensor) else None
-    return F.prelu(sums, straight_through(torch.as_tensor(kernel.slope).float(), slope))
+    # Normalizing would cancel an error that is one factor per channel, so it is added afterwards.
+    error = per_channel((rounded - exact.detach() * step) * folded.factor * levels)
+
+    def scaled(values: Tensor) -> Tensor:
+        values = centred(values, format)
+        sums = source.unfolded(linear(op, values, exact * step, source.bias), gain, zero_point).addcmul(values, error)
+        if kernel.slope is None:
+            return sums
+        slope = source.slope.expand(len(own)) if isinstance(source.slope, Tensor) else None
+        return F.prelu(sums, straight_through(torch.as_tensor(kernel.slope).float(), slope))
+
+    return scaled
 
 
 def live_float_sums(op: ops.Op, real: Tensor, source: Source, folded: Folded, output_gain: Tensor | None) -> Tensor:

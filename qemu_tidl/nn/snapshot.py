@@ -17,10 +17,10 @@ class Snapshot:
     """Looks at the bytes, since writes through `.data`, as many EMA helpers make, leave version counters alone."""
 
     def __init__(self, state: Sequence[object]) -> None:
-        self._identity = _identity(state)
+        self._identity, self.tensors = _identity(state), [value for value in state if isinstance(value, Tensor)]
         self._tables: list[np.ndarray] = []
         self._views: list[memoryview] = []
-        for content in (_bytes(value) for value in state if isinstance(value, Tensor)):
+        for content in map(_bytes, self.tensors):
             summed = len(content) // _ROW_BYTES * _ROW_BYTES if len(content) >= _FEWEST_ROWS * _ROW_BYTES else 0
             if summed:
                 self._tables.append(content[:summed].view(np.int64).reshape(-1, _COLUMNS))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +18,10 @@ from qemu_tidl.graph.graph import Layer
 from qemu_tidl.nn.convolution import device_sums
 from qemu_tidl.nn.fixed_tensor import REAL, FixedTensor
 from qemu_tidl.nn.folding import Folded, Source, along_outputs
-from qemu_tidl.nn.live import live_float_sums, live_sums, on_device
+from qemu_tidl.nn.live import live_float_sums, live_levels, on_device
 from qemu_tidl.nn.ranges import Ranged, uncalibrated
 from qemu_tidl.nn.readback import Readback
+from qemu_tidl.nn.schedule import NeedsValues, Work, active_schedule, perform
 from qemu_tidl.nn.snapshot import Snapshot
 from qemu_tidl.nn.tape import Call, active_tape
 from qemu_tidl.runtime.operations import activate, float_sums, run_in_float
@@ -63,15 +65,21 @@ class Stage(Ranged):
         """`span`, if given, replaces the stage's own range."""
         tape, first, record, kernel = active_tape.get(), inputs[0], None, None
         values, whole = [x.values for x in inputs], all(x.whole for x in inputs)
+        frames = [x.frame_shape for x in inputs]
         with without_autocast(first.values.device):
             if tape and tape.in_float:
-                layer.output_shapes([x.frame_shape for x in inputs])
-                results = run_in_float(layer, self.float_parameters(layer, source, first.values.device), values)
+                layer.output_shapes(frames)
+                results: Sequence[Tensor] = run_in_float(
+                    layer, self.float_parameters(layer, source, first.values.device), values
+                )
             elif self.training or source.live or not whole:
-                results, kernel = self._train(layer, inputs, source, span)
+                shapes = layer.output_shapes(frames)
+                work, kernel = self._train(layer, inputs, source, span)
+                results = perform(work, values, shapes, state=None)
             else:
                 record, step = self.bound(layer, inputs, source, span)
-                results, kernel = step(values), step.kernel
+                kernel, kept = step.kernel, self._scratch.bound
+                results = perform(step, values, step.output_shapes, kept[0].tensors if kept else None)
         flat = isinstance(layer.op, ops.Dense | ops.Flatten) or getattr(layer.op, "flat", False)
         format, rank = kernel.output if kernel else REAL, 2 if flat else first.rank
         whole = whole or ops.accumulates(layer.op)
@@ -91,6 +99,7 @@ class Stage(Ranged):
         reusable, earlier = device.type == "cpu" and not wants_gradients, self._scratch.bound
         if reusable and earlier and earlier[0].matches(state):
             return earlier[1:]
+        layer.output_shapes([operand.shape for operand in operands])
         folded = self._folded(layer, source, device)
         parameters = self.corrected(folded)
         statistics = self._statistics(layer, inputs, parameters, may_lag=False)
@@ -141,7 +150,6 @@ class Stage(Ranged):
         span: Span | None,
     ) -> tuple[Record, Kernel]:
         target, operands, span = self.target or inputs[0].target, [x.operand for x in inputs], span or statistics.span
-        layer.output_shapes([operand.shape for operand in operands])
         if span is None and isinstance(layer.op, ops.Weighted):
             span = operands[0].format.span
         with blame(f"layer '{layer.name}'"):
@@ -150,7 +158,7 @@ class Stage(Ranged):
 
     def _train(
         self, layer: Layer, inputs: Sequence[FixedTensor], source: Source, span: Span | None
-    ) -> tuple[tuple[Tensor, ...], Kernel]:
+    ) -> tuple[Work, Kernel]:
         operands, live = [x.operand for x in inputs], source.live
         self._scratch.bound = None
         if live and self.bias_shift is not None:  # the running mean takes that correction over
@@ -159,6 +167,8 @@ class Stage(Ranged):
         parameters = self.corrected(folded)
         statistics = self._statistics(layer, inputs, parameters, may_lag=True)
         if statistics.unset:
+            if active_schedule.get():
+                raise NeedsValues
             self._take_range_from(layer, inputs, source, folded)
             statistics = self._statistics(layer, inputs, parameters, may_lag=False)
         _, kernel = self._quantize(layer, inputs, parameters, statistics, span)
@@ -172,17 +182,18 @@ class Stage(Ranged):
             self.track((extremes - zero_point) * step, layer.activation)
 
         observe, op, x = track if self.training and statistics.span and not self.frozen else None, layer.op, inputs[0]
+        if not (live or isinstance(op, ops.Conv)):
+            step = Step(layer, _with_gradients(kernel, folded, x), operands, exact=False, mask=self.mask)
+            return partial(step, observe=observe), kernel
+        step = Step(layer, kernel, operands, exact=False, mask=self.mask)
         if live:
             assert isinstance(op, ops.Weighted)
-            sums = live_sums(op, x, source, kernel, folded, self.output_gain)
-            return (Step(layer, kernel, operands, exact=False, mask=self.mask).finish_levels(sums, observe),), kernel
-        if isinstance(op, ops.Conv):
-            step = Step(layer, kernel, operands, exact=False, mask=self.mask)
-            scale, gain = (on_device(values, kernel.weight) for values in (kernel.accumulator_scale, kernel.gain))
-            sums = device_sums(op, x, folded, kernel.weight, step.bias, scale, gain)
-            return (step.finish(sums, observe, gain_in_gradient=False),), kernel
-        step = Step(layer, _with_gradients(kernel, folded, x), operands, exact=False, mask=self.mask)
-        return step([x.values for x in inputs], observe), kernel
+            levels = live_levels(op, x, source, kernel, folded, self.output_gain)
+            return lambda values: [step.finish_levels(levels(values[0]), observe)], kernel
+        assert isinstance(op, ops.Conv)
+        scale, gain = (on_device(values, kernel.weight) for values in (kernel.accumulator_scale, kernel.gain))
+        sums = device_sums(op, x, folded, kernel.weight, step.bias, scale, gain)
+        return lambda values: [step.finish(sums(values[0]), observe, gain_in_gradient=False)], kernel
 
     @torch.no_grad()
     def _take_range_from(self, layer: Layer, inputs: Sequence[FixedTensor], source: Source, folded: Folded) -> None:

@@ -55,6 +55,7 @@ class Step:
         self.weights, self._mask = weights, mask
         if weights is None and exact and kernel.weight is not None:
             self.weights = Weights(layer.op, kernel.weight, self.formats[0])
+        self._gains: dict[torch.dtype, Tensor] = {}
         self._accumulates = ops.accumulates(layer.op)
         self._shapes = [operand.shape for operand in inputs]
 
@@ -66,11 +67,15 @@ class Step:
                 return (self.finish(self.accumulate(inputs), observe),)
             match self.layer.op:
                 case ops.Softmax():
-                    return (self._softmax(inputs[0]).view(-1, *self.layer.output_shapes(self._shapes)[0]),)
+                    return (self._softmax(inputs[0]).view(-1, *self.output_shapes[0]),)
                 case ops.Detection() as op:
                     return (self._detect(op, inputs),)
                 case op:
                     return move(op, inputs[0], self.formats[0].low)
+
+    @cached_property
+    def output_shapes(self) -> tuple[ops.Shape, ...]:
+        return self.layer.output_shapes(self._shapes)
 
     def accumulate(self, inputs: Sequence[Tensor], wide: bool = False) -> Tensor:
         """The accumulators, before ReLU. Beyond 2^24, where outputs saturate, they are exact only if `wide`."""
@@ -166,13 +171,14 @@ class Step:
         bias = weight.new_zeros(len(weight)) if kernel.bias is None else torch.as_tensor(kernel.bias)
         if weight.requires_grad or bias.requires_grad or weight.device.type != "cpu":
             return None
-        if isinstance(kernel.shift, np.ndarray):
-            fits = self._needs_float64 and prod(op.weight_shape[1:]) < 1 << 16  # so the sums stay below 2^31
+        in_bytes = weights.in_bytes
+        can_fuse = in_bytes and in_bytes.can_fuse
+        fused = fused_stage(bias.numpy(), kernel.multiplier, kernel.shift, kernel.output) if can_fuse else None
+        if not (in_bytes and fused):
+            # The sums must stay below 2^31.
+            fits = isinstance(kernel.shift, np.ndarray) and self._needs_float64 and prod(op.weight_shape[1:]) < 1 << 16
             in_int32 = int32_stage(bias.numpy(), kernel.multiplier, kernel.shift, kernel.output) if fits else None
             return None if in_int32 is None else lambda x: in_int32(weights.sums(x, None, 0, in_int32.wide))
-        in_bytes, fused = weights.in_bytes, fused_stage(bias.numpy(), kernel.multiplier, kernel.shift, kernel.output)
-        if not (in_bytes and in_bytes.can_fuse and fused):
-            return None
         is_capped = kernel.limits != (kernel.output.low, kernel.output.high)
 
         def run(x: Tensor) -> Tensor:
@@ -189,7 +195,9 @@ class Step:
 
     def _gain(self, like: Tensor) -> float | Tensor:
         gain = self.kernel.gain
-        return self._along_outputs(gain, like.dtype, like) if isinstance(gain, np.ndarray) else gain
+        if isinstance(gain, np.ndarray) and like.dtype not in self._gains:
+            self._gains[like.dtype] = self._along_outputs(gain, like.dtype, like)
+        return self._gains.get(like.dtype, gain)
 
     def _along_outputs(self, values: Any, dtype: torch.dtype, like: Tensor) -> Tensor:
         """One value per output channel, which for a flat tensor is the last axis."""
