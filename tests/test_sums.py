@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from qemu_tidl.fixed.byte_sums import Geometry, byte_sum, int8_is_exact
+from qemu_tidl.fixed.byte_sums import byte_sum, int8_is_exact
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.fused_stage import fused_stage
+from qemu_tidl.fixed.packed_sums import packed_is_exact, packed_sum
+from qemu_tidl.fixed.sums import Geometry
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.window import Window
 from qemu_tidl.runtime.operations import linear, move
@@ -48,6 +50,21 @@ def test_sums_are_exact(kind):
         expected = linear(op, x.double() - format.zero_point, weight.double(), bias.double())
         for values in (x, x.to(torch.int8 if format.signed else torch.uint8)):
             assert torch.equal(Weights(op, weight, format).sums(values, bias, 9999, True).double(), expected), op
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("peak", [20, 100, 250, 450])
+def test_float_sums_in_parts_are_exact_where_halves_cancel(peak, groups):
+    if not packed_is_exact():
+        pytest.skip("this torch has no packed float kernels")
+    weight = torch.randint(peak - 9, peak, (8, 240, 3, 3)).float()
+    weight[:, 120:] *= -1
+    weight[0].abs_()  # so that one channel's sums pass 2^24
+    x, bias = torch.randint(250, 256, (2, 240 * groups, 5, 5), dtype=torch.uint8), torch.arange(8.0)
+    expected = torch.conv2d(x.double(), weight.double(), bias.double(), groups=groups)
+    kernel = packed_sum(weight, Geometry((1, 1), (0, 0), (1, 1), groups), Format(1, False))
+    assert torch.equal(kernel(x, bias, 8, wide=True).double(), expected)
+    assert torch.equal(kernel(x, bias, 8, wide=False), expected.float())
 
 
 @pytest.mark.parametrize("isa", ["AVX2", "AVX512_CORE"])
@@ -89,3 +106,9 @@ def test_the_fused_output_stage_is_exact_on_every_sum(signed, groups):
             assert torch.equal(kernel.fused(x.to(torch.uint8), stage).long(), expected), multiplier
             fused += 1
     assert 30 < fused < 63
+    multiplier, shift = torch.randint(128, 256, (16,)), torch.arange(16) % 4 + 12
+    bias = (torch.randint(-200, 50, (16,)) << shift) // multiplier
+    stage = fused_stage(bias.numpy(), multiplier.numpy(), shift.numpy(), output)
+    bias, multiplier, shift = (values.view(-1, 1, 1) for values in (bias, multiplier, shift))
+    expected = ((sums + bias) * multiplier + (1 << shift - 1) >> shift).clamp(output.low, output.high)
+    assert torch.equal(kernel.fused(x.to(torch.uint8), stage).long(), expected)

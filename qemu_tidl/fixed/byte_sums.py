@@ -4,7 +4,6 @@ Without VNNI those kernels saturate pairs of products at 16 bits, silently. They
 So they run only after a self-test, on this machine, with the values that would saturate.
 """
 
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -15,18 +14,10 @@ from torch import Tensor
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.fused_stage import FusedStage, fused_stage
 from qemu_tidl.fixed.gradients import to_bytes
-from qemu_tidl.fixed.sums import FLOAT32_EXACT, partial_sum_bound, split, without_autocast
+from qemu_tidl.fixed.sums import FLOAT32_EXACT, Geometry, partial_sum_bound, split, without_autocast
 
 _SIGN_BIT = 128
 _MAX_OUTLIERS = 10
-
-
-@dataclass(frozen=True)
-class Geometry:
-    stride: tuple[int, int]
-    padding: tuple[int, int]
-    dilation: tuple[int, int]
-    groups: int
 
 
 class _PackedConv:

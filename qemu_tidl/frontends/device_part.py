@@ -1,9 +1,7 @@
 """The layers of a prepared model that run on the device."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +12,8 @@ from qemu_tidl.nn.fixed_tensor import FixedTensor
 from qemu_tidl.nn.schedule import NeedsValues, Schedule, active_schedule
 from qemu_tidl.nn.snapshot import Snapshot
 from qemu_tidl.nn.tape import active_tape
+
+_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 
 
 class Wired(NamedTuple):
@@ -79,19 +79,10 @@ class _Replay:
         self, model: nn.Module, schedule: Schedule, inputs: Sequence[FixedTensor], outputs: list[FixedTensor]
     ) -> None:
         self.schedule, self.outputs, self._settings = schedule, outputs, _settings(inputs)
-        self._tables: list[dict[Any, Any]] = [
-            table
-            for module in model.modules()
-            for table in (
-                vars(module),
-                module._parameters,
-                module._buffers,
-                module._modules,
-                module._forward_hooks,
-                module._forward_pre_hooks,
-            )
+        self._attributes = [vars(module) for module in model.modules()]
+        self._copies = [
+            attributes | {name: dict(attributes[name]) for name in _TABLES} for attributes in self._attributes
         ]
-        self._attributes = self._attributes_now()
         self._tensors = schedule.state or []
         self._snapshot = Snapshot(self._tensors)
 
@@ -99,17 +90,19 @@ class _Replay:
     def of(cls, *arguments: Any) -> "_Replay | None":
         """None if a weight is computed anew on every use, as a parametrization does."""
         replay = cls(*arguments)
-        return replay if {*map(id, replay._tensors)} <= {*map(id, replay._attributes)} else None
+        tables = (table for copy in replay._copies for table in (copy, copy["_parameters"], copy["_buffers"]))
+        return (
+            replay
+            if {*map(id, replay._tensors)} <= {id(value) for table in tables for value in table.values()}
+            else None
+        )
 
     def fits(self, inputs: Sequence[FixedTensor]) -> bool:
-        if self._settings != _settings(inputs):
+        try:
+            are_same = self._attributes == self._copies
+        except (RuntimeError, ValueError):  # only a replaced tensor or array gets compared, and has no truth value
             return False
-        attributes = self._attributes_now()
-        are_same = len(attributes) == len(self._attributes) and all(map(operator.is_, attributes, self._attributes))
-        return are_same and self._snapshot.matches(self._tensors)
-
-    def _attributes_now(self) -> list[object]:
-        return [*chain.from_iterable(map(dict.values, self._tables))]
+        return are_same and self._settings == _settings(inputs) and self._snapshot.matches(self._tensors)
 
 
 def _settings(inputs: Sequence[FixedTensor]) -> list[object]:

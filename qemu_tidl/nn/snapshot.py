@@ -18,12 +18,12 @@ class Snapshot:
 
     def __init__(self, state: Sequence[object]) -> None:
         self._identity, self.tensors = _identity(state), [value for value in state if isinstance(value, Tensor)]
-        self._tables: list[np.ndarray] = []
+        self._tables: list[Tensor] = []
         self._views: list[memoryview] = []
         for content in map(_bytes, self.tensors):
             summed = len(content) // _ROW_BYTES * _ROW_BYTES if len(content) >= _FEWEST_ROWS * _ROW_BYTES else 0
             if summed:
-                self._tables.append(content[:summed].view(np.int64).reshape(-1, _COLUMNS))
+                self._tables.append(torch.from_numpy(content[:summed].view(np.int64).reshape(-1, _COLUMNS)))
             self._views.append(content[summed:].data)
         self._sums, self._copies = self._column_sums(), [bytearray(view) for view in self._views]
 
@@ -32,7 +32,7 @@ class Snapshot:
         return self._identity == _identity(state) and self._copies == self._views and self._sums == self._column_sums()
 
     def _column_sums(self) -> list[bytes]:
-        return [table.sum(0).tobytes() for table in self._tables]
+        return [table.sum(0).numpy().tobytes() for table in self._tables]
 
 
 def _identity(state: Sequence[object]) -> list[object]:

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qemu_tidl.fixed.byte_sums import ByteSum, Geometry, byte_sum
+from qemu_tidl.fixed.byte_sums import ByteSum, byte_sum
 from qemu_tidl.fixed.format import Format
-from qemu_tidl.fixed.sums import FloatSum
+from qemu_tidl.fixed.packed_sums import PackedSum, packed_sum
+from qemu_tidl.fixed.sums import FloatSum, Geometry
 from qemu_tidl.graph import ops
 from qemu_tidl.runtime.operations import linear
 
-_LARGE_DENSE = 1 << 19  # weights; below this, reading them as float32 costs less than the int8 kernel's call
+_LARGE_DENSE = 1 << 18  # weights; below this, reading them as float32 costs less than the int8 kernel's call
 
 
 def geometry_of(op: ops.Op) -> Geometry | None:
@@ -32,12 +33,15 @@ class Weights:
     @cached_property
     def in_bytes(self) -> ByteSum | None:
         op = self._op
-        if self._weight.requires_grad:
-            return None
         if isinstance(op, ops.Dense) and self._weight.numel() >= _LARGE_DENSE:
             return byte_sum(self._weight[..., None, None], Geometry((1, 1), (0, 0), (1, 1), 1), self._format)
         geometry = geometry_of(op)
         return byte_sum(self._weight, geometry, self._format) if geometry else None
+
+    @cached_property
+    def _packed(self) -> PackedSum | None:
+        geometry = geometry_of(self._op)
+        return packed_sum(self._weight, geometry, self._format) if geometry else None
 
     @cached_property
     def _in_floats(self) -> FloatSum:
@@ -47,8 +51,11 @@ class Weights:
         return FloatSum(partial(linear, self._op), weight, self._format)
 
     def sums(self, x: Tensor, bias: Tensor | None, bias_peak: float, wide: bool) -> Tensor:
-        fast = None if x.requires_grad or (bias is not None and bias.requires_grad) else self.in_bytes
-        is_dense = isinstance(self._op, ops.Dense)  # which runs as a 1x1 convolution on a 1x1 map
-        if fast and (sums := fast(x.reshape(len(x), -1, 1, 1) if is_dense else x, bias, bias_peak, wide)) is not None:
-            return sums.reshape(len(x), 1, 1, -1) if is_dense else sums
+        if not (x.requires_grad or self._weight.requires_grad or (bias is not None and bias.requires_grad)):
+            is_dense = isinstance(self._op, ops.Dense)  # which runs as a 1x1 convolution on a 1x1 map
+            as_map = x.reshape(len(x), -1, 1, 1) if is_dense else x
+            if self.in_bytes and (sums := self.in_bytes(as_map, bias, bias_peak, wide)) is not None:
+                return sums.reshape(len(x), 1, 1, -1) if is_dense else sums
+            if self._packed and (sums := self._packed(x, bias, bias_peak, wide)) is not None:
+                return sums
         return self._in_floats(x, bias, bias_peak, wide)
