@@ -12,13 +12,16 @@ Job = Callable[[], object]
 
 
 def fastest(jobs: dict[str, Job], seconds: float, warm_up: int = 2) -> dict[str, float]:
-    """Each job's shortest run, in seconds, over as many turns as fit `seconds`, and three at least."""
+    """Each job's shortest run, in seconds, over as many turns as fit `seconds`, and three at least.
+
+    A job runs twice in its turn, as in a user's loop. Otherwise it would find the caches as its neighbour left them.
+    """
     for job in [*jobs.values()] * warm_up:
         job()
     best, deadline, turns = dict.fromkeys(jobs, float("inf")), time.perf_counter() + seconds, 0
     while turns < 3 or time.perf_counter() < deadline:
         for name, job in jobs.items():
-            best[name] = min(best[name], _timed(job))
+            best[name] = min(best[name], _timed(job), _timed(job))
         turns += 1
     return best
 

@@ -1,7 +1,9 @@
 """The layers of a prepared model that run on the device."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -79,10 +81,9 @@ class _Replay:
         self, model: nn.Module, schedule: Schedule, inputs: Sequence[FixedTensor], outputs: list[FixedTensor]
     ) -> None:
         self.schedule, self.outputs, self._settings = schedule, outputs, _settings(inputs)
-        self._attributes = [vars(module) for module in model.modules()]
-        self._copies = [
-            attributes | {name: dict(attributes[name]) for name in _TABLES} for attributes in self._attributes
-        ]
+        attributes = [vars(module) for module in model.modules()]
+        self._tables = attributes + [each[name] for each in attributes for name in _TABLES]
+        self._contents = self._contents_now()
         self._tensors = schedule.state or []
         self._snapshot = Snapshot(self._tensors)
 
@@ -90,19 +91,15 @@ class _Replay:
     def of(cls, *arguments: Any) -> "_Replay | None":
         """None if a weight is computed anew on every use, as a parametrization does."""
         replay = cls(*arguments)
-        tables = (table for copy in replay._copies for table in (copy, copy["_parameters"], copy["_buffers"]))
-        return (
-            replay
-            if {*map(id, replay._tensors)} <= {id(value) for table in tables for value in table.values()}
-            else None
-        )
+        return replay if {*map(id, replay._tensors)} <= {*map(id, replay._contents)} else None
 
     def fits(self, inputs: Sequence[FixedTensor]) -> bool:
-        try:
-            are_same = self._attributes == self._copies
-        except (RuntimeError, ValueError):  # only a replaced tensor or array gets compared, and has no truth value
-            return False
+        contents = self._contents_now()
+        are_same = len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
         return are_same and self._settings == _settings(inputs) and self._snapshot.matches(self._tensors)
+
+    def _contents_now(self) -> list[object]:
+        return [*chain.from_iterable(map(dict.values, filter(None, self._tables)))]
 
 
 def _settings(inputs: Sequence[FixedTensor]) -> list[object]:
