@@ -213,7 +213,7 @@ class Assembly:
             self.prepared.adopt(layer.name, module)
             if isinstance(module, Input):
                 inputs.append(data_id := layer.outputs[0])
-                instructions.append(Instruction(Input.enter, (module, entries[data_id], True), {}, device[data_id]))
+                instructions.append(Instruction(Input.enter, (module, entries[data_id]), {}, device[data_id]))
             else:
                 wired.append(Wired(module, layer.inputs, layer.outputs))
         outputs = list(dict.fromkeys(x.data_id for x in tree_leaves(read)))

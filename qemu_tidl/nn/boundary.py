@@ -63,7 +63,7 @@ class Input(Stage):
     def forward(self, x: Tensor) -> Tensor:
         return Carrier.of(self.enter(x))
 
-    def enter(self, x: Tensor, channels_last: bool = False) -> FixedTensor:
+    def enter(self, x: Tensor) -> FixedTensor:
         if not isinstance(x, Tensor) or x.dim() not in (2, 4) or not x.numel():
             got = f"a tensor of {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
             raise TidlError(f"Input '{self.name}' got {got}, and needs a batch of N x C x H x W or of N x features.")
@@ -79,7 +79,7 @@ class Input(Stage):
             target = self.target or self.model_target
             record = target.quantize(layer, [], Parameters(), np.zeros(0), self._span(real.detach()))
             kernel = target.kernel(layer, [], record)
-            copy = real.clone(memory_format=torch.channels_last if channels_last else torch.preserve_format)
+            copy = real.clone(memory_format=torch.channels_last)
             fixed.values, fixed.format = quantize_input(copy, kernel), kernel.output
         if tape:
             tape.add(Call(layer, self, Source(), None, record), [], [fixed])

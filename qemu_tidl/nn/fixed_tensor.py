@@ -40,12 +40,12 @@ class FixedTensor:
         return Operand(self.format, self.frame_shape)
 
     def real(self) -> Tensor:
-        values = self.values.reshape(self.shape)
-        values = values.contiguous() if self.contiguous else values
+        own = self.values.reshape(self.shape)
+        values = own.contiguous() if self.contiguous else own
         if self.is_index:
             return values.long()
         real = centred(values, self.format)
-        return real * self.format.scale if real is values else real.mul_(self.format.scale)
+        return real * self.format.scale if real is own else real.mul_(self.format.scale)
 
     @property
     def shape(self) -> torch.Size:

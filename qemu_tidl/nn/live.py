@@ -53,7 +53,7 @@ def live_levels(
 
     def scaled(values: Tensor) -> Tensor:
         values = centred(values, format)
-        sums = source.unfolded(linear(op, values, exact * step, source.bias), gain, zero_point).addcmul(values, error)
+        sums = source.unfolded(linear(op, values, exact * step, source.bias), gain, zero_point).addcmul_(values, error)
         if kernel.slope is None:
             return sums
         slope = source.slope.expand(len(own)) if isinstance(source.slope, Tensor) else None

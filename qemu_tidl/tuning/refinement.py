@@ -30,7 +30,7 @@ def refine(
     for call in calls:
         layer, stage, first = call.layer, call.stage, call.layer.outputs[0]
         if not layer.inputs:
-            fixed[first] = recording.inputs[first][0].enter(inputs[first], channels_last=True)
+            fixed[first] = recording.inputs[first][0].enter(inputs[first])
             floats[first] = (
                 inputs[first].float().reshape(fixed[first].values.shape).contiguous(memory_format=torch.channels_last)
             )
