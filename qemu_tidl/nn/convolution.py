@@ -5,17 +5,18 @@ It keeps no product of the folding, and goes forward on the int8 kernels where t
 
 from collections.abc import Callable
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qemu_tidl.fixed.byte_sums import byte_sum
+from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.gradients import spare, straight_through
 from qemu_tidl.fixed.sums import centred
 from qemu_tidl.graph import ops
 from qemu_tidl.nn.fixed_tensor import FixedTensor
-from qemu_tidl.nn.folding import Folded, along_outputs
+from qemu_tidl.nn.folding import Folded, Transform, along_outputs
 from qemu_tidl.runtime.operations import linear, per_channel
 from qemu_tidl.runtime.weights import geometry_of
 
@@ -23,26 +24,33 @@ from qemu_tidl.runtime.weights import geometry_of
 _CALL_COST, _WEIGHT_COST, _INPUT_COST = 100e6, 300, 40
 
 
-class _Convolution(torch.autograd.Function):
-    """Known sums, with the gradient of `conv(x, weight) + bias * scale`.
+class _Slopes(NamedTuple):
+    """The weight in use stands for `own * gains * factor * scale`, and the bias for `bias * scale`."""
 
-    `weight` stands for `own * gains * factor * scale * step`.
-    """
+    gains: float | Tensor
+    scale: float | Tensor
+
+    @staticmethod
+    def of(folded: Folded, input: Format, scale: float | Tensor) -> "_Slopes":
+        return _Slopes(input.true_scale if folded.gains is None else folded.gains * input.true_scale, scale)
+
+
+class _Convolution(torch.autograd.Function):
+    """Sums that are known already, with the gradients of the convolution that they stand for."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, own: Tensor, factor: Tensor | None, bias: Tensor | None, known: tuple[Any, ...]
     ) -> Tensor:
-        ctx.op, sums, weight, ctx.gains, ctx.scale, ctx.step = known
+        ctx.op, sums, weight, ctx.slopes = known
         ctx.save_for_backward(x, weight, own, factor)
         return sums
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, own, factor), window, scale = ctx.saved_tensors, ctx.op.window, ctx.scale
+        (x, weight, own, factor), window, (gains, scale) = ctx.saved_tensors, ctx.op.window, ctx.slopes
         (for_x, for_own, for_factor, for_bias, _), is_last = ctx.needs_input_grad, not torch.is_grad_enabled()
         rows = along_outputs(scale if factor is None else factor * scale, own)
-        gains = ctx.step if ctx.gains is None else ctx.gains * ctx.step
         weight = weight if is_last else straight_through(weight, own * gains * rows)
         geometry = window.stride, window.padding, window.dilation, False, (0, 0), ctx.op.groups
         of_x, of_weight, _ = torch.ops.aten.convolution_backward.default(
@@ -61,56 +69,54 @@ class _Convolution(torch.autograd.Function):
 
 def device_sums(
     op: ops.Conv, x: FixedTensor, folded: Folded, codes: Tensor, bias: Tensor | None, scale: Any, gain: Any
-) -> Callable[[Tensor], Tensor]:
+) -> Transform:
     """From the values of `x` to the device's accumulators, at `scale` per real unit. It uses `codes` up.
 
     Their gradient includes the output's `gain`, which costs a pass over the weights and not one over the outputs.
     """
-    format, in_bytes, rows, scale = x.format, _in_bytes(op, x, codes), along_outputs(gain, codes), scale * gain
+    format, in_bytes, codes = x.format, _in_bytes(op, x, codes), _channels_last(codes)
+    rows, slopes = along_outputs(gain, codes), _Slopes.of(folded, format, scale * gain)
 
     def convolve(values: Tensor) -> Tensor:
-        real, sums, weight = centred(values, format), in_bytes(values), _laid_out_like(values, codes)
+        real, sums = centred(values, format), in_bytes(values) if in_bytes else None
         if sums is None:
-            sums = linear(op, real.detach(), weight, bias)
+            sums = linear(op, real.detach(), codes, bias)
         elif bias is not None:
             sums.add_(per_channel(bias))
-        known = op, sums, weight.mul_(rows), folded.gains, scale, format.true_scale
-        return _Convolution.apply(real, folded.own, folded.factor, folded.bias, known)
+        return _Convolution.apply(real, folded.own, folded.factor, folded.bias, (op, sums, codes.mul_(rows), slopes))
 
     return convolve
 
 
-def real_sums(
-    op: ops.Conv, x: FixedTensor, unfolded: Folded, codes: Tensor, inverse: Tensor
-) -> Callable[[Tensor], Tensor]:
+def real_sums(op: ops.Conv, x: FixedTensor, unfolded: Folded, codes: Tensor, inverse: Tensor, whole: bool) -> Transform:
     """To the float layer's sums, were its weights `codes` times each channel's `inverse`. It uses `codes` up."""
-    format, in_bytes, rows = x.format, _in_bytes(op, x, codes), along_outputs(inverse, codes)
+    format, in_bytes = x.format, _in_bytes(op, x, codes) if whole else None
+    weight, slopes = _channels_last(codes).mul_(along_outputs(inverse, codes)), _Slopes.of(unfolded, format, 1.0)
     bias = None if unfolded.bias is None else unfolded.bias.detach()
 
     def convolve(values: Tensor) -> Tensor:
-        real, sums, weight = centred(values, format), in_bytes(values), _laid_out_like(values, codes).mul_(rows)
+        real, sums = centred(values, format), in_bytes(values) if in_bytes else None
         if sums is None:
             sums = linear(op, real.detach(), weight, bias)
         elif bias is None:
             sums.mul_(per_channel(inverse))
         else:
             torch.addcmul(per_channel(bias), sums, per_channel(inverse), out=sums)
-        known = op, sums, weight, unfolded.gains, 1.0, format.true_scale
-        return _Convolution.apply(real, unfolded.own, None, unfolded.bias, known)
+        return _Convolution.apply(real, unfolded.own, None, unfolded.bias, (op, sums, weight, slopes))
 
     return convolve
 
 
-def _in_bytes(op: ops.Conv, x: FixedTensor, codes: Tensor) -> Callable[[Tensor], Tensor | None]:
-    """To the exact sums without a bias, or to None where float32 is faster."""
-    count = x.values.numel()
+def _in_bytes(op: ops.Conv, x: FixedTensor, codes: Tensor) -> Callable[[Tensor], Tensor | None] | None:
+    """To the sums without a bias, or to None where they may be inexact. None where float32 is faster."""
+    count, geometry = x.values.numel(), geometry_of(op)
     products = codes.numel() * count / (op.in_channels * prod(op.window.stride))
-    pays = x.whole and products > _CALL_COST + _WEIGHT_COST * codes.numel() + _INPUT_COST * count
-    geometry = geometry_of(op) if pays else None
-    kernel = byte_sum(codes, geometry, x.format, for_one_call=True) if geometry else None
-    return lambda values: kernel(values.detach(), None, 0, wide=False) if kernel and values.stride(1) == 1 else None
+    if not (x.whole and geometry) or products < _CALL_COST + _WEIGHT_COST * codes.numel() + _INPUT_COST * count:
+        return None
+    kernel = byte_sum(codes, geometry, x.format, for_one_call=True)
+    return (lambda values: kernel(values.detach(), None, 0, wide=False)) if kernel else None
 
 
-def _laid_out_like(x: Tensor, weight: Tensor) -> Tensor:
-    """A convolution would otherwise copy its weight into its input's layout twice, forward and backward."""
-    return weight.contiguous(memory_format=torch.channels_last) if x.stride(1) == 1 else weight
+def _channels_last(weight: Tensor) -> Tensor:
+    """As the activations are. A convolution would otherwise copy its weight twice, forward and backward."""
+    return weight.contiguous(memory_format=torch.channels_last)

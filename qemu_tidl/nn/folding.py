@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,6 +13,8 @@ from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.arrays import double, handy, single
 from qemu_tidl.graph import ops
 from qemu_tidl.targets.base import Parameters
+
+Transform = Callable[[Tensor], Tensor]
 
 _DEAD_VARIANCE = 1e-4  # times eps: such a channel varies by a hundredth of its nominal spread
 
@@ -76,20 +79,25 @@ class Norm:
         offset = mean * scale
         return torch.as_tensor(single(scale)), torch.as_tensor(single(-offset if bias is None else bias - offset))
 
-    def normalize(self, x: Tensor, gain: float | Tensor = 1.0, offset: int = 0, track: bool = True) -> Tensor:
+    def normalizing(self, gain: float | Tensor, offset: int, track: bool) -> Transform:
         """`module(x) * gain + offset` by the batch's statistics, at no extra pass over `x`."""
         module = self.module
-        assert module.running_mean is not None and module.num_batches_tracked is not None
-        weight = torch.ones_like(module.running_mean) if module.weight is None else module.weight
-        bias = torch.zeros_like(weight) if module.bias is None else module.bias
-        affine = weight * gain, bias * gain + offset if offset else bias * gain
         if isinstance(module, nn.SyncBatchNorm) and track:
-            return module(x) * torch.as_tensor(gain).to(x).reshape(-1, 1, 1) + offset
+            return lambda x: module(x) * torch.as_tensor(gain).to(x).reshape(-1, 1, 1) + offset
+        weight, bias, mean, variance = module.weight, module.bias, module.running_mean, module.running_var
+        weight = torch.ones_like(mean) if weight is None else weight
+        bias = torch.zeros_like(mean) if bias is None else bias
+        affine = weight * gain, bias * gain + offset if offset else bias * gain
         if not track:
-            return F.batch_norm(x, None, None, *affine, True, 0.0, module.eps)
-        module.num_batches_tracked.add_(1)
-        momentum = 1 / int(module.num_batches_tracked) if module.momentum is None else module.momentum
-        return F.batch_norm(x, module.running_mean, module.running_var, *affine, True, momentum, module.eps)
+            return lambda x: F.batch_norm(x, None, None, *affine, True, 0.0, module.eps)
+        count = module.num_batches_tracked
+
+        def normalize(x: Tensor) -> Tensor:
+            count.add_(1)
+            momentum = 1 / int(count) if module.momentum is None else module.momentum
+            return F.batch_norm(x, mean, variance, *affine, True, momentum, module.eps)
+
+        return normalize
 
 
 def along_outputs(factors: Any, weight: Tensor) -> Any:
@@ -168,15 +176,25 @@ class Source:
             slope = slope.float().expand(channels) if isinstance(slope, Tensor) else weight.new_full((channels,), slope)
         return Folded(weight, factor, bias, slope)
 
-    def unfolded(self, sums: Tensor, gain: float | Tensor = 1.0, offset: int = 0, track: bool = True) -> Tensor:
+    def unfolded(self, gain: float | Tensor = 1.0, offset: int = 0, track: bool = True) -> Transform:
         """`steps(sums) * gain + offset`, one step at a time, each BatchNorm in its own mode."""
-        flat = self.weight is not None and self.weight.dim() == 2
-        x = sums.transpose(1, 3) if flat else sums
+        transforms: list[Transform] = []
         for index, step in enumerate(self.steps, 1):
             step_gain, step_offset = (gain, offset) if index == len(self.steps) else (1.0, 0)
-            if isinstance(step, Norm) and step.live:
-                x = step.normalize(x, step_gain, step_offset, track)
-            else:
-                scale, shift = (term.to(x.device) * step_gain for term in step.terms())
-                x = torch.addcmul((shift + step_offset).reshape(-1, 1, 1), x, scale.reshape(-1, 1, 1))
-        return x.transpose(1, 3) if flat else x
+            transforms.append(
+                step.normalizing(step_gain, step_offset, track)
+                if isinstance(step, Norm) and step.live
+                else partial(_scaled, step, step_gain, step_offset)
+            )
+        if self.weight is not None and self.weight.dim() == 2:  # a flat tensor has its channels last
+            transforms = [_flipped, *transforms, _flipped]
+        return lambda sums: reduce(lambda x, transform: transform(x), transforms, sums)
+
+
+def _scaled(step: Affine, gain: float | Tensor, offset: int, x: Tensor) -> Tensor:
+    scale, shift = (term.to(x.device) * gain for term in step.terms())
+    return torch.addcmul((shift + offset).reshape(-1, 1, 1), x, scale.reshape(-1, 1, 1))
+
+
+def _flipped(x: Tensor) -> Tensor:
+    return x.transpose(1, 3)
