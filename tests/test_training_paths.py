@@ -7,10 +7,13 @@ import torch
 from torch import nn
 
 import qemu_tidl as qt
+from benchmarks import models
 from qemu_tidl.fixed import arrays
 from qemu_tidl.fixed.byte_sums import int8_is_exact
 from qemu_tidl.nn import convolution
+from qemu_tidl.nn.readback import Readback
 from qemu_tidl.targets import C7x, Eve
+from tests.trainees import Residual
 
 each_target = pytest.mark.parametrize("target", [Eve(), Eve(10, "ti"), C7x(), C7x(soc="tda4vm")], ids=str)
 
@@ -113,3 +116,23 @@ def test_a_range_follows_the_lowest_value_of_any_frame(lowest):
     model[1].stage.range.copy_(torch.tensor([2.0, 6.0]))
     model(torch.tensor([3.0, lowest]).view(2, 1, 1, 1).expand(2, 2, 4, 4))
     assert model[1].stage.range[0].item() == pytest.approx(2 + 0.05 * (max(lowest, 0) - 2), abs=0.005)
+
+
+@each_target
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize("build", [Residual, models.unet, models.mobilenet_v2])
+def test_a_step_reads_nothing_from_its_device_but_the_statistics(build, live, target, monkeypatch):
+    """Stands in for a GPU: torch's meta device has no values to read, and its tensors do not mix with the CPU's."""
+    data, model = torch.randn(4, 3, 32, 32), build()
+    torch.optim.swa_utils.update_bn([data], model)
+    model = qt.calibrate(qt.prepare(model, data, target=target), [data], methods=("equalization",), progress=False)
+    qt.freeze(model, batch_norm=not live, ranges=False)
+    on_meta, read, answers = copy.deepcopy(model).to("meta"), Readback.__call__, []
+    monkeypatch.setattr(Readback, "__call__", lambda *args: answers.append(read(*args)) or answers[-1])
+    model.train()(data)
+    monkeypatch.setattr(Readback, "__call__", lambda *_: answers.pop(0))
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)  # which knows no meta device
+    monkeypatch.setattr("qemu_tidl.fixed.gradients._HALF", torch.empty((), device="meta"))  # a GPU takes the CPU's
+    on_meta.train()(data.to("meta")).sum().backward()
+    assert not answers
+    assert all(parameter.grad.is_meta for parameter in on_meta.parameters())

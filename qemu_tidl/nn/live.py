@@ -32,7 +32,7 @@ def live_levels(
     steps = source.unfolded(levels if output_gain is None else output_gain * levels, kernel.output.zero_point)
     inverse = (folded.factor * on_device(kernel.accumulator_scale, own)).reciprocal_().nan_to_num_(posinf=0, neginf=0)
     # A channel whose scale is zero keeps its float weights, so that the scale still gets a gradient.
-    if may_have_zeros := own.is_cuda or not inverse.all():
+    if may_have_zeros := not (own.is_cpu and inverse.numpy().all()):
         is_zero = inverse == 0
         codes = torch.where(along_outputs(is_zero, own), folded.before_steps.detach(), codes)
         inverse.masked_fill_(is_zero, step)
