@@ -1,74 +1,30 @@
 """Our speed beside float's and the peers', as ratios within one run.
 
-python -m benchmarks.speed [training] [frames] [wide] [commands] [--target eve|SOC] [--device cuda]
+python -m benchmarks.speed [training] [frames] [wide] ... [--target eve|SOC] [--device cuda]
 """
 
 import argparse
-import contextlib
 import copy
-import io
 import os
-import subprocess
-import sys
 import tempfile
 import warnings
-from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.fx.experimental.optimization import fuse
 
 import qemu_tidl as qt
 from benchmarks import models
+from benchmarks.jobs import Builder, Size, calibrated, chain, channels_last, frame, settled, step, target_of
 from benchmarks.peers import freeze_observers, peers
-from benchmarks.timing import Job, fastest, machine, peak_bytes, report
-from examples.compare_dumps import write_dumps
-from qemu_tidl.cli.app import app
+from benchmarks.timing import fastest, machine, peak_bytes, report
+from benchmarks.tools import commands, functions, long_runs
 from qemu_tidl.fixed.byte_sums import int8_is_exact
 
-Builder = Callable[[], nn.Module]
-Size = tuple[int, ...]
-
-READER = "import sys, os, numpy; [numpy.fromfile(f.path, 'u1') for d in sys.argv[1:] for f in os.scandir(d)]"
 TI_NETS = Path(os.environ.get("QEMU_TIDL_SHARED", "../shared"), "ti-vectors/nets")
-
-
-def target_of(options: argparse.Namespace) -> qt.targets.Target:
-    return qt.targets.Eve() if options.target == "eve" else qt.targets.C7x(soc=options.target)
-
-
-def settled(build: Builder, data: Tensor) -> nn.Module:
-    """With random weights, and BatchNorm statistics that fit them."""
-    model = build().to(data.device)
-    torch.optim.swa_utils.update_bn([data], model)
-    return model
-
-
-def channels_last(model: nn.Module) -> nn.Module:
-    return copy.deepcopy(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-def calibrated(model: nn.Module, data: Tensor, target: qt.targets.Target, methods: tuple[str, ...] = ()) -> nn.Module:
-    return qt.calibrate(qt.prepare(model, data[:1], target=target), [data], methods=methods, progress=False)
-
-
-def step(model: nn.Module, data: Tensor) -> Job:
-    optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-9, momentum=0.9)
-
-    def run() -> None:
-        model(data).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return run
-
-
-def frame(model: nn.Module, data: Tensor) -> Job:
-    model.eval()
-    return torch.no_grad()(lambda: model(data))
 
 
 def time_training(name: str, build: Builder, size: Size, options: argparse.Namespace) -> None:
@@ -109,15 +65,6 @@ def time_frames(name: str, build: Builder, size: Size, options: argparse.Namespa
     report(f"frame, {name}", fastest(jobs, options.seconds))
 
 
-def chain(channels: list[int], **window: int) -> nn.Module:
-    pairs = pairwise(channels)
-    padding = window.get("dilation", 1)
-    blocks = [(nn.Conv2d(a, b, 3, padding=padding, **window), nn.BatchNorm2d(b), nn.ReLU()) for a, b in pairs]  # type: ignore[arg-type]
-    for _, norm, _ in blocks:  # which keeps a deep chain's gradients from exploding
-        nn.init.constant_(norm.bias, 2)
-    return nn.Sequential(*(layer for block in blocks for layer in block))
-
-
 def training(options: argparse.Namespace) -> None:
     for build in (models.jacintonet11, models.resnet18, models.mobilenet_v2):
         time_training(build.__name__, build, (options.batch, 3, 224, 224), options)
@@ -144,40 +91,23 @@ def wide(options: argparse.Namespace) -> None:
     time_frames("2048x1024", models.jsegnet21, (3, 1024, 2048), options)
 
 
-def commands(options: argparse.Namespace) -> None:
-    data = torch.rand(1, 3, 224, 224)
-    model = settled(models.resnet18, torch.rand(2, 3, 224, 224)).eval()
-    ours = calibrated(model, data, qt.targets.Eve())
-
-    def process(*arguments: str) -> Job:
-        return lambda: subprocess.run([sys.executable, *arguments], capture_output=True, check=False)
-
-    with tempfile.TemporaryDirectory() as name:
-        out = Path(name)
-        jobs: dict[str, Job] = {
-            "torch.onnx.export": lambda: torch.onnx.export(model, (data,), out / "float.onnx", verbose=False),
-            "its old exporter": lambda: torch.onnx.export(model, (data,), out / "old.onnx", dynamo=False),
-            "export": lambda: qt.export(copy.deepcopy(ours), data, out),
-            "with prepare and calibrate": lambda: qt.export(calibrated(model, data, qt.targets.Eve()), data, out),
-            "import": lambda: app(["import", str(out / "import_config.txt")], standalone_mode=False),
-        }
-        with contextlib.redirect_stdout(io.StringIO()):
-            times = fastest(jobs, options.seconds, warm_up=1)
-        report("resnet18", times)
-
-    with tempfile.TemporaryDirectory() as name:
-        write_dumps(Path(name), 320)
-        folders = [str(Path(name, side)) for side in ("import", "board")]
-        jobs = {
-            "NumPy reads the files": process("-c", READER, *folders),
-            "compare": process("-m", "qemu_tidl", "compare", *folders),
-            "with the net file": process("-m", "qemu_tidl", "compare", *folders, "--net", str(Path(name, "net.bin"))),
-        }
-        report("66 pairs of dumps, whole process", fastest(jobs, options.seconds))
+def drop_ins(options: argparse.Namespace) -> None:
+    """One network written with the merged drop-ins, and with a drop-in for each of torch's layers."""
+    channels, plain, layers = [3, 32, 64, 64, 128, 128], torch.randn(8, 3, 64, 64), qt.nn
+    data, model = plain.contiguous(memory_format=torch.channels_last), settled(lambda: chain(channels), plain)
+    merged = [layers.ConvBnReLU2d(a, b, 3, padding=1) for a, b in pairwise(channels)]
+    forms = {"merged": nn.Sequential(*merged), "one by one": chain(channels, layers)}
+    forms = {name: nn.Sequential(layers.Input(target=target_of(options)), form) for name, form in forms.items()}
+    forms = {name: qt.calibrate(form, [plain], methods=(), progress=False) for name, form in forms.items()}
+    jobs = {"float": step(channels_last(model), data)} | {name: step(form, plain) for name, form in forms.items()}
+    report("step, drop-ins", fastest(jobs, options.seconds))
+    jobs = {"float": frame(channels_last(fuse(model.eval())), data[:1])}
+    jobs |= {name: frame(form, plain[:1]) for name, form in forms.items()}
+    report("frame, drop-ins", fastest(jobs, options.seconds))
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (training, frames, wide, commands)}
+    parts = {part.__name__: part for part in (training, frames, wide, drop_ins, commands, functions, long_runs)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--target", default="eve", help="eve, or a C7x device such as am68a")
