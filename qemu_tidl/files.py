@@ -7,6 +7,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from qemu_tidl.errors import TidlError
 
@@ -33,7 +34,9 @@ def read_bytes(path: PathLike, limit: int = MAX_FILE_BYTES) -> bytes:
         raise TidlError(f"{path}: cannot read it ({error.strerror}). Check the path.") from None
 
 
-def write_files(files: Mapping[Path, bytes], *, stale: Iterable[Path] = (), inputs: Iterable[PathLike] = ()) -> None:
+def write_files(
+    files: Mapping[Path, bytes | BinaryIO], *, stale: Iterable[Path] = (), inputs: Iterable[PathLike] = ()
+) -> None:
     """Write all of `files` and remove all of `stale`, or change nothing.
 
     `inputs` are the files that the command read; it is an error to overwrite one.
@@ -58,7 +61,7 @@ def write_files(files: Mapping[Path, bytes], *, stale: Iterable[Path] = (), inpu
             for path, draft in drafts.items():
                 _make_folder(path.parent, undo)
                 undo.callback(_remove, draft)
-                draft.write_bytes(files[path])
+                _write(draft, files[path])
             for path, backup in backups.items():
                 undo.callback(_restore, path, backup)
                 _back_up(path, backup)
@@ -90,6 +93,14 @@ def refuse_torn(paths: Collection[Path]) -> None:
                 f"{path}: the command that wrote it was killed before it wrote the files that go with it. "
                 f"Run that command again, or go back to the earlier file, {_hidden(path, token, 'old').name}."
             )
+
+
+def _write(path: Path, content: bytes | BinaryIO) -> None:
+    if isinstance(content, bytes | bytearray):
+        path.write_bytes(content)
+    else:
+        with path.open("wb") as file:
+            shutil.copyfileobj(content, file)
 
 
 def _refuse_special(path: Path) -> None:

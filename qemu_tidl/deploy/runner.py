@@ -1,14 +1,11 @@
 """Run a network's files on frames from disk, as `qemu-tidl run` does."""
 
-import io
-import mmap
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -129,11 +126,13 @@ def run(job: Job) -> Run:
     if job.calibrated_net:
         program = program.calibrate(first)
     stream = program.stream(job.history)
-    with ExitStack() as stack:
-        spool = stack.enter_context(TemporaryFile())  # the outputs of a long video need not fit in memory
+    is_array = job.output is not None and job.output.suffix.lower() == ".npy" and not job.writes_q
+    with TemporaryFile() as spool:  # the outputs of a long video need not fit in memory
         for frame in progress_bar(chain([first], frames), "Running"):
             trace = stream.run(frame)
             results.append(_result(trace))
+            if is_array and len(results) == 1:
+                _write_header(spool, trace.outputs[0].values, 0)
             if job.output:
                 spool.write(trace.output_bytes())
                 spool.writelines(q_bytes(tensor.format) for tensor in trace.outputs if job.writes_q)
@@ -143,10 +142,10 @@ def run(job: Job) -> Run:
             files[job.calibrated_net] = next(iter(network.target.write(program.network).values()))
             written.append(str(job.calibrated_net))
         if job.output:
-            spool.flush()
-            content = stack.enter_context(mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ))
-            is_array = job.output.suffix.lower() == ".npy" and not job.writes_q
-            files[job.output] = _as_array(content, trace.outputs[0].values) if is_array else content
+            if is_array:
+                _write_header(spool, trace.outputs[0].values, len(results))
+            spool.seek(0)
+            files[job.output] = spool
             written.append(str(job.output))
         write_files(files, inputs=[*job.sources, *inputs])
     outputs = tuple(
@@ -190,9 +189,11 @@ def _trace_files(job: Job, trace: Trace) -> dict[Path, bytes]:
     return files
 
 
-def _as_array(content: mmap.mmap, frame: np.ndarray) -> bytes:
-    np.save(buffer := io.BytesIO(), np.frombuffer(content, frame.dtype).reshape(-1, *frame.shape))
-    return buffer.getvalue()
+def _write_header(file: BinaryIO, frame: np.ndarray, count: int) -> None:
+    """NumPy pads the header of a .npy file, so that it can be written again with any count."""
+    file.seek(0)
+    header = {"descr": frame.dtype.str, "fortran_order": False, "shape": (count, *frame.shape)}
+    np.lib.format.write_array_header_1_0(file, header)
 
 
 def _guesses(network: Network, history: History, frames: int) -> tuple[str, ...]:

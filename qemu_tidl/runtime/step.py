@@ -140,16 +140,28 @@ class Step:
 
     def count_saturated(self, sums: Tensor, extremes: tuple[int, int]) -> int:
         """How many values the output's range cuts off. Those that the activation cuts off do not count."""
-        lowest, beyond = self.kernel.output.low - 0.5, self.kernel.output.high + 0.5
-        if self.layer.activation.rectifies:
-            lowest = -np.inf
-        if self.layer.activation is Activation.RELU6 and self.kernel.cap is None and self.kernel.output.span[1] > 5.95:
-            beyond = np.inf  # saturation is how this device cuts off at 6
-        if all(np.all((lowest <= end * self.kernel.gain) & (end * self.kernel.gain < beyond)) for end in extremes):
-            return 0
-        levels = sums.double().clamp(*map(float, extremes))
-        levels *= self._gain(levels)
-        return int(((levels < lowest) | (levels >= beyond)).count_nonzero())
+        least, beyond = self._unsaturated
+        sides: list[tuple[np.ufunc, np.ndarray]] = []
+        if least is not None and extremes[0] < least.max():
+            sides.append((np.less, least))
+        if beyond is not None and extremes[1] >= beyond.min():
+            sides.append((np.greater_equal, beyond))
+        # NumPy compares five times as fast as torch.
+        return sum(
+            int(np.count_nonzero(passes(sums.numpy(), self._along_outputs(limit, sums.dtype, sums).numpy())))
+            for passes, limit in sides
+        )
+
+    @cached_property
+    def _unsaturated(self) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """The least sum that the output holds, and the first one beyond it. None where the activation cuts off."""
+        activation, output, gain = self.layer.activation, self.kernel.output, np.atleast_1d(self.kernel.gain)
+        # Saturation is how some devices cut off at 6.
+        is_the_cap = activation is Activation.RELU6 and self.kernel.cap is None and output.span[1] > 5.95
+        return (
+            None if activation.rectifies else np.ceil((output.low - 0.5) / gain),
+            None if is_the_cap else np.ceil((output.high + 0.5) / gain),
+        )
 
     def _shifted_as_integers(self, sums: Tensor) -> Tensor:
         """The output's levels before saturation, where `acc * multiplier` outgrows even float64."""
