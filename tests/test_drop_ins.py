@@ -193,3 +193,13 @@ def test_a_checkpoint_from_a_later_release_is_refused():
     layer = qt.nn.ReLU()
     with pytest.raises(qt.TidlError, match="format version 2"):
         layer.load_state_dict(layer.state_dict() | {"stage.version": torch.tensor(2)})
+
+
+def test_the_result_of_a_cropped_input_can_be_viewed(data):
+    result = qt.nn.Conv2d(4, 3, 1)(data[..., 1:, 1:])
+    assert result.sigmoid().view(len(data), -1).shape[1] == result[0].numel()
+
+
+def test_parameters_may_be_bfloat16(data):
+    layer = qt.calibrate(qt.nn.ConvBn2d(4, 3, 1, dtype=torch.bfloat16), [data], methods=()).eval()
+    assert torch.equal(layer(data), copy.deepcopy(layer).float()(data))

@@ -131,3 +131,10 @@ def test_a_tensor_is_freed_after_its_last_use():
     schedule.close(tensors)
     assert schedule.run([x])[0].item() == 16
     assert alive == [0, 1, 1, 1]
+
+
+def test_a_wrapped_forward_sees_every_calls_values(model, frames):
+    seen, forward = [], model.fc.forward
+    model.fc.forward = lambda x: seen.append(x.values.any()) or forward(x)
+    assert torch.equal(outputs(model, frames), outputs(model, frames))
+    assert seen == [True, True]

@@ -8,7 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.functional import jacobian
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn, update_bn
+from torch.utils.checkpoint import checkpoint
 
 import qemu_tidl as qt
 from benchmarks import models
@@ -242,3 +244,30 @@ def test_unmodified_networks_prepare_train_and_export(build, tmp_path):
     program = qt.load(tmp_path)
     frame = torch.frombuffer(bytearray((tmp_path / "input.bin").read_bytes()), dtype=torch.uint8).view(3, 64, 64)
     assert program.run(frame.numpy()).outputs[0].real.ravel().tolist() == outputs(model, frames)[0].ravel().tolist()
+
+
+@both_ways
+@pytest.mark.parametrize("frozen", [False, True])
+def test_torch_compile_changes_no_bit(kind, frozen):
+    model, data = twins(kind)[1].train(), batch()
+    qt.freeze(model, batch_norm=frozen, ranges=frozen)
+    other = copy.deepcopy(model)
+    gradients(torch.compile(other, backend="aot_eager"), *data)
+    assert same_state(gradients(model, *data), {name: value.grad for name, value in other.named_parameters()})
+
+
+@both_ways
+def test_activation_checkpointing_is_right_or_refused(kind):
+    model, frames = twins(kind)[1].train(), batch()[0].requires_grad_()
+    checkpoint(model, frames, use_reentrant=True).square().sum().backward()
+    with pytest.raises(qt.TidlError, match="use_reentrant=True"):
+        checkpoint(model, frames, use_reentrant=False).square().sum().backward()
+    qt.freeze(model)
+    outputs = model(frames), checkpoint(model, frames, use_reentrant=False)
+    assert torch.equal(*(torch.autograd.grad(scores.square().sum(), frames)[0] for scores in outputs))
+
+
+def test_a_jacobian_can_be_vectorized():
+    model, frames = twins("prepared")[1].train(), batch(2)[0]
+    qt.freeze(model)
+    torch.testing.assert_close(*(jacobian(model, frames, vectorize=vectorize) for vectorize in (False, True)))

@@ -15,7 +15,7 @@ _HANDY_SIZE = 1 << 15  # beyond this, torch's threads win
 
 def handy(*tensors: Any) -> tuple[Array, ...]:
     """Without gradients; and small tensors on the CPU as NumPy views, whose calls cost a third of torch's."""
-    if all(tensor is None or (tensor.is_cpu and tensor.numel() <= _HANDY_SIZE) for tensor in tensors):
+    if all(x is None or (x.is_cpu and x.numel() <= _HANDY_SIZE and x.itemsize >= 4) for x in tensors):  # no bfloat16
         return tuple(None if tensor is None else tensor.numpy(force=True) for tensor in tensors)
     return tuple(None if tensor is None else tensor.detach() for tensor in tensors)
 

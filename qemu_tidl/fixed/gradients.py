@@ -72,21 +72,8 @@ class _Requantize(torch.autograd.Function):
         has_slope, saved = isinstance(ctx.slope, Tensor) or ctx.slope not in (None, 1), ctx.saved_tensors
         if not saved:
             return gradient * ctx.slope if has_slope else gradient, None
-        arguments, backward = (
-            (gradient, saved[0].to(gradient.dtype), ctx.low, ctx.high),
-            torch.ops.aten.hardtanh_backward,
-        )
-        if vars(gradient).pop("is_spare", False) and not torch.is_grad_enabled():
-            passed = backward.grad_input(*arguments, grad_input=gradient)
-        else:
-            passed = backward.default(*arguments)
+        passed = torch.ops.aten.hardtanh_backward.default(gradient, saved[0].to(gradient.dtype), ctx.low, ctx.high)
         return passed.mul_(ctx.slope) if has_slope else passed, None
-
-
-def spare(gradient: Tensor) -> Tensor:
-    """Mark a fresh gradient that nothing else holds. The layer before then masks it in place, in half the time."""
-    vars(gradient)["is_spare"] = True
-    return gradient
 
 
 def requantize_(

@@ -14,6 +14,7 @@ from qemu_tidl.nn.fixed_tensor import FixedTensor
 from qemu_tidl.nn.schedule import NeedsValues, Schedule, active_schedule
 from qemu_tidl.nn.snapshot import Snapshot
 from qemu_tidl.nn.tape import active_tape
+from qemu_tidl.nn.uncompiled import uncompiled
 
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 
@@ -37,14 +38,15 @@ class DevicePart:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_replay": None}
 
+    @uncompiled
     def __call__(self, *inputs: FixedTensor) -> list[FixedTensor]:
         if active_tape.get() or _global_forward_hooks or _global_forward_pre_hooks:
             return self._call_modules(inputs)
         if (replay := self._replay) and replay.fits(inputs):
             return _run(replay.schedule, inputs, replay.outputs)
         self._replay = None
-        if any(module._forward_hooks or module._forward_pre_hooks for module, _, _ in self._layers):
-            return self._call_modules(inputs)  # hooks must see values
+        if any(_is_watched(layer.module) for layer in self._layers):
+            return self._call_modules(inputs)
         try:
             schedule, outputs = self._scheduled(inputs)
         except NeedsValues:
@@ -100,6 +102,11 @@ class _Replay:
 
     def _contents_now(self) -> list[object]:
         return [*chain.from_iterable(map(dict.values, filter(None, self._tables)))]
+
+
+def _is_watched(module: nn.Module) -> bool:
+    """Whether the user's code runs with it, which must see values."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
 def _settings(inputs: Sequence[FixedTensor]) -> list[object]:

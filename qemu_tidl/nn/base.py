@@ -15,6 +15,7 @@ from qemu_tidl.nn.fixed_tensor import FixedTensor
 from qemu_tidl.nn.folding import Affine, Source
 from qemu_tidl.nn.stage import Stage
 from qemu_tidl.nn.tape import active_tape
+from qemu_tidl.nn.uncompiled import uncompiled
 from qemu_tidl.targets.base import Span, Target
 
 
@@ -51,6 +52,7 @@ class DeviceModule(nn.Module):
         self.input: Input | None = Input(target=target, device=kwargs.get("device"))
         self._helpers: dict[str, Stage] = {}
 
+    @uncompiled
     def forward(self, *inputs: Any) -> Any:
         if len(inputs) == 1 and isinstance(inputs[0], list | tuple):
             inputs = tuple(inputs[0])

@@ -16,6 +16,7 @@ from qemu_tidl.nn.folding import Source
 from qemu_tidl.nn.ranges import across_ranks, uncalibrated
 from qemu_tidl.nn.stage import Stage
 from qemu_tidl.nn.tape import Call, active_tape
+from qemu_tidl.nn.uncompiled import uncompiled
 from qemu_tidl.runtime.step import quantize_input
 from qemu_tidl.targets import Eve
 from qemu_tidl.targets.base import Parameters, Span, Target
@@ -63,6 +64,7 @@ class Input(Stage):
     def forward(self, x: Tensor) -> Tensor:
         return Carrier.of(self.enter(x))
 
+    @uncompiled
     def enter(self, x: Tensor) -> FixedTensor:
         if not isinstance(x, Tensor) or x.dim() not in (2, 4) or not x.numel():
             got = f"a tensor of {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
@@ -73,7 +75,7 @@ class Input(Stage):
             )
         tape, real = active_tape.get(), x.as_subclass(Tensor).float()
         real = real[:, None, None] if x.dim() == 2 else real
-        fixed = FixedTensor(real, REAL, self.model_target, x.dim(), x.is_contiguous())
+        fixed = FixedTensor(real, REAL, self.model_target, x.dim(), x.is_contiguous() or x.stride(1) != 1)
         layer, record = Layer(self.name, ops.Input(fixed.frame_shape, flat=x.dim() == 2)), None
         if not (tape and tape.in_float):
             target = self.target or self.model_target

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qemu_tidl.fixed.byte_sums import byte_sum
 from qemu_tidl.fixed.format import Format
-from qemu_tidl.fixed.gradients import spare, straight_through
+from qemu_tidl.fixed.gradients import straight_through
 from qemu_tidl.fixed.sums import centred
 from qemu_tidl.graph import ops
 from qemu_tidl.nn.fixed_tensor import FixedTensor
@@ -59,12 +59,12 @@ class _Convolution(torch.autograd.Function):
         of_own = of_factor = None
         if for_own or for_factor:
             # In the parameter's own layout, which spares the optimizer and DistributedDataParallel a copy.
-            of_own = torch.mul(of_weight, gains, out=torch.empty_like(own) if is_last else None)
+            of_own = (of_weight.contiguous() if own.is_contiguous() else of_weight).mul_(gains)
             of_factor = (of_own * own).sum((1, 2, 3)) * scale if for_factor else None
             if isinstance(rows, Tensor) or rows != 1:
-                of_own = torch.mul(of_own, rows, out=of_own if is_last else None)
+                of_own = of_own.mul_(rows) if is_last else of_own * rows
         of_bias = gradient.sum((0, 2, 3)) * scale if for_bias else None  # oneDNN's own can take five times as long
-        return spare(of_x) if for_x else None, of_own, of_factor, of_bias, None
+        return of_x if for_x else None, of_own, of_factor, of_bias, None
 
 
 def device_sums(
@@ -110,8 +110,9 @@ def real_sums(op: ops.Conv, x: FixedTensor, unfolded: Folded, codes: Tensor, inv
 def _in_bytes(op: ops.Conv, x: FixedTensor, codes: Tensor) -> Callable[[Tensor], Tensor | None] | None:
     """To the sums without a bias, or to None where they may be inexact. None where float32 is faster."""
     count, geometry = x.values.numel(), geometry_of(op)
+    assert geometry  # only TI's files have windows without one
     products = codes.numel() * count / (op.in_channels * prod(op.window.stride))
-    if not (x.whole and geometry) or products < _CALL_COST + _WEIGHT_COST * codes.numel() + _INPUT_COST * count:
+    if not x.whole or products < _CALL_COST + _WEIGHT_COST * codes.numel() + _INPUT_COST * count:
         return None
     kernel = byte_sum(codes, geometry, x.format, for_one_call=True)
     return (lambda values: kernel(values.detach(), None, 0, wide=False)) if kernel else None

@@ -23,7 +23,7 @@ class FixedTensor:
     rank: int = 4
     """How many axes the user's model sees: 2 for a flat tensor, 3 for an argmax without `keepdim`."""
     contiguous: bool = True
-    """Whether the user's input was, so that their `view` calls keep working on the outputs."""
+    """Unless the user's input was channels_last. Their `view` calls then keep working on the outputs."""
     is_index: bool = False
     whole: bool = True
     """False behind an active dropout, which leaves fractions."""

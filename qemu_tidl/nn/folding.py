@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -62,6 +63,7 @@ class Norm:
             module.eps,
         ]
 
+    @np.errstate(all="ignore")  # the stage reports values that are not finite
     def terms(self, drop_dead: bool = False) -> tuple[Tensor, Tensor]:
         """In double and then rounded, as TI's importer has it.
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.arrays import Array, beside, clipped_, handy
+from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph.graph import Activation
 from qemu_tidl.nn.adjustments import Adjustments
 
@@ -37,6 +38,15 @@ class Ranged(Adjustments):
             self.register_buffer("clip", torch.ones((), dtype=torch.float32, device=device))
             self.register_buffer("version", torch.tensor(CHECKPOINT_VERSION, device=device))
         self.frozen = False
+
+    def observe(self, format: Format, activation: Activation, levels: Tensor) -> None:
+        """`track`, from a batch's outputs before they saturate."""
+        # Behind a ReLU any value up to zero says all, and the first frame nearly always has one.
+        lowest = levels[0].amin() if activation.rectifies and levels.is_cpu else None
+        if lowest is None or lowest.item() > format.zero_point:
+            lowest = levels.amin()
+        (extremes,) = handy(torch.stack([lowest, levels.amax()]))
+        self.track((extremes - format.zero_point) * format.true_scale, activation)
 
     def track(self, extremes: Array, activation: Activation, restart: bool = False) -> None:
         """Move the range toward a batch's (lowest, highest) real values."""

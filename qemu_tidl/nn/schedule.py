@@ -1,7 +1,7 @@
 """The work of a model's layers on activations, gathered so that it can run later, or again.
 
-No layer's integers depend on this batch's activations. Working all of them out in one go keeps that code in the
-processor's caches, which every convolution empties.
+A layer's integers follow from the model's state before the pass. Working all of them out in one go keeps that code in
+the processor's caches, which every convolution empties.
 """
 
 from collections.abc import Callable, Sequence

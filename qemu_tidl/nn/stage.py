@@ -1,7 +1,7 @@
 """One device layer in a model: the way from its float parameters and its range to its outputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,20 +10,19 @@ import torch
 from torch import Tensor
 
 from qemu_tidl.errors import TidlError, blame
-from qemu_tidl.fixed.arrays import handy
-from qemu_tidl.fixed.gradients import Mask, straight_through
+from qemu_tidl.fixed.gradients import Mask
 from qemu_tidl.fixed.sums import centred, without_autocast
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
-from qemu_tidl.nn.convolution import device_sums
 from qemu_tidl.nn.fixed_tensor import REAL, FixedTensor
-from qemu_tidl.nn.folding import Folded, Source, along_outputs
-from qemu_tidl.nn.live import live_float_sums, live_levels, on_device
+from qemu_tidl.nn.folding import Folded, Source
+from qemu_tidl.nn.live import live_float_sums, live_levels
 from qemu_tidl.nn.ranges import Ranged, uncalibrated
 from qemu_tidl.nn.readback import Readback
 from qemu_tidl.nn.schedule import NeedsValues, Work, active_schedule, perform
 from qemu_tidl.nn.snapshot import Snapshot
 from qemu_tidl.nn.tape import Call, active_tape
+from qemu_tidl.nn.training import folded_work, refuse_recomputation, with_gradients
 from qemu_tidl.runtime.operations import activate, float_sums, run_in_float
 from qemu_tidl.runtime.step import Step
 from qemu_tidl.targets.base import Kernel, Parameters, Record, Span, Target
@@ -106,7 +105,7 @@ class Stage(Ranged):
         if statistics.unset:
             raise uncalibrated(layer.name)
         record, kernel = self._quantize(layer, inputs, parameters, statistics, span)
-        step = Step(layer, _with_gradients(kernel, folded, inputs[0]) if wants_gradients else kernel, operands)
+        step = Step(layer, with_gradients(kernel, folded, inputs[0]) if wants_gradients else kernel, operands)
         self._scratch.bound = (Snapshot(state), record, step) if reusable else None
         return record, step
 
@@ -159,7 +158,9 @@ class Stage(Ranged):
     def _train(
         self, layer: Layer, inputs: Sequence[FixedTensor], source: Source, span: Span | None
     ) -> tuple[Work, Kernel]:
-        operands, live = [x.operand for x in inputs], source.live
+        live, moves_range = source.live, self.training and not self.frozen and self.range is not None
+        if live or moves_range:
+            refuse_recomputation(layer.name)
         self._scratch.bound = None
         if live and self.bias_shift is not None:  # the running mean takes that correction over
             self.bias_shift.zero_()
@@ -172,28 +173,13 @@ class Stage(Ranged):
             self._take_range_from(layer, inputs, source, folded)
             statistics = self._statistics(layer, inputs, parameters, may_lag=False)
         _, kernel = self._quantize(layer, inputs, parameters, statistics, span)
-
-        def track(levels: Tensor) -> None:
-            zero_point, step = kernel.output.zero_point, kernel.output.true_scale
-            # Behind a ReLU any value up to zero says all, and the first frame nearly always has one.
-            lowest = levels[0].amin() if layer.activation.rectifies and levels.is_cpu else None
-            lowest = lowest if lowest is not None and lowest.item() <= zero_point else levels.amin()
-            (extremes,) = handy(torch.stack([lowest, levels.amax()]))
-            self.track((extremes - zero_point) * step, layer.activation)
-
-        observe, op, x = track if self.training and statistics.span and not self.frozen else None, layer.op, inputs[0]
-        if not (live or isinstance(op, ops.Conv)):
-            step = Step(layer, _with_gradients(kernel, folded, x), operands, exact=False, mask=self.mask)
-            return partial(step, observe=observe), kernel
-        step = Step(layer, kernel, operands, exact=False, mask=self.mask)
-        if live:
-            assert isinstance(op, ops.Weighted)
-            levels = live_levels(op, x, source, kernel, folded, self.output_gain)
-            return lambda values: [step.finish_levels(levels(values[0]), observe)], kernel
-        assert isinstance(op, ops.Conv)
-        scale, gain = (on_device(values, kernel.weight) for values in (kernel.accumulator_scale, kernel.gain))
-        sums = device_sums(op, x, folded, kernel.weight, step.bias, scale, gain)
-        return lambda values: [step.finish(sums(values[0]), observe, gain_in_gradient=False)], kernel
+        observe = partial(self.observe, kernel.output, layer.activation) if moves_range else None
+        if not live:
+            return folded_work(layer, inputs, folded, kernel, self.mask, observe), kernel
+        assert isinstance(layer.op, ops.Weighted)
+        step = Step(layer, kernel, [x.operand for x in inputs], exact=False, mask=self.mask)
+        levels = live_levels(layer.op, inputs[0], source, kernel, folded, self.output_gain)
+        return lambda values: [step.finish_levels(levels(values[0]), observe)], kernel
 
     @torch.no_grad()
     def _take_range_from(self, layer: Layer, inputs: Sequence[FixedTensor], source: Source, folded: Folded) -> None:
@@ -205,16 +191,3 @@ class Stage(Ranged):
         else:
             sums = float_sums(layer, parameters, real)
         self.track(torch.stack(activate(layer, parameters, sums).aminmax()), layer.activation, restart=True)
-
-
-def _with_gradients(kernel: Kernel, folded: Folded, x: FixedTensor) -> Kernel:
-    """The same integers, differentiable as if rounding were the identity."""
-    if folded.own is None or not torch.is_grad_enabled():
-        return kernel
-    (weight, bias, slope), scale = folded.parameters(), on_device(kernel.accumulator_scale, folded.own)
-    return replace(
-        kernel,
-        weight=straight_through(kernel.weight, weight, along_outputs(scale, folded.own) * x.format.true_scale),
-        bias=None if kernel.bias is None else straight_through(torch.as_tensor(kernel.bias), bias, scale),
-        slope=None if kernel.slope is None else straight_through(torch.as_tensor(kernel.slope), slope),
-    )
