@@ -32,7 +32,7 @@ def numbers(pattern, text):
     return [float(number) for number in re.findall(pattern, text)]
 
 
-@pytest.mark.parametrize("target", ["eve", "am68a"])
+@pytest.mark.parametrize("target", ["eve", "am68a", "tda4vm"])
 def test_the_demo_lowers_its_loss_and_matches_its_binaries(run, target, tmp_path):
     printed = run("demo.py", "--target", target, "--steps", "100")
     assert len(numbers(r"accuracy: +([\d.]+)%", printed)) == 3
