@@ -96,7 +96,7 @@ def refuse_torn(paths: Collection[Path]) -> None:
 
 
 def _write(path: Path, content: bytes | BinaryIO) -> None:
-    if isinstance(content, bytes | bytearray):
+    if isinstance(content, bytes):
         path.write_bytes(content)
     else:
         with path.open("wb") as file:

@@ -197,7 +197,7 @@ def _write_header(file: BinaryIO, frame: np.ndarray, count: int) -> None:
 
 
 def _guesses(network: Network, history: History, frames: int) -> tuple[str, ...]:
-    layers = [f"layer '{layer.name}' ({layer.op})" for layer, kernel in network if kernel.evidence is Evidence.GUESS]
+    layers = [str(layer) for layer, kernel in network if kernel.evidence is Evidence.GUESS]
     return (*layers, *(["range history after the first frame"] if frames > 1 and history != History() else []))
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from qemu_tidl.graph.liveness import last_uses
 from qemu_tidl.nn.fixed_tensor import FixedTensor
 from qemu_tidl.nn.schedule import NeedsValues, Schedule, active_schedule
 from qemu_tidl.nn.snapshot import Snapshot
@@ -32,7 +33,7 @@ class DevicePart:
         self, model: nn.Module, layers: Sequence[Wired], inputs: Sequence[int], outputs: Sequence[int]
     ) -> None:
         self._model, self._layers, self._inputs, self._outputs = model, layers, inputs, outputs
-        self._last_reader = {data_id: layer for layer in layers for data_id in layer.inputs if data_id not in outputs}
+        self._frees = last_uses([layer.inputs for layer in layers], outputs)
         self._replay: _Replay | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -67,12 +68,11 @@ class DevicePart:
 
     def _call_modules(self, inputs: Sequence[FixedTensor]) -> list[FixedTensor]:
         tensors = dict(zip(self._inputs, inputs, strict=True))
-        for layer in self._layers:
+        for layer, frees in zip(self._layers, self._frees, strict=True):
             result = layer.module(*[tensors[data_id] for data_id in layer.inputs])
             tensors.update(zip(layer.outputs, result if isinstance(result, tuple) else (result,), strict=True))
-            for data_id in layer.inputs:
-                if self._last_reader.get(data_id) is layer:
-                    tensors.pop(data_id, None)
+            for data_id in frees:
+                del tensors[data_id]
         return [tensors[data_id] for data_id in self._outputs]
 
 

@@ -10,6 +10,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves, tree_map
 
 from qemu_tidl.errors import TidlError
+from qemu_tidl.graph.liveness import last_uses
 from qemu_tidl.graph.ops import shape_text
 
 ADDED_LAYERS = "tidl"
@@ -82,11 +83,8 @@ class Prepared(nn.Module):
 
     def install(self, instructions: list[Instruction], result: Any) -> None:
         """Slots count up from the arguments. Each is freed after its last use."""
-        live = _slots(result)
-        for instruction in reversed(instructions):
-            used = _slots((instruction.args, instruction.kwargs))
-            self._instructions.insert(0, replace(instruction, frees=tuple(used - live)))
-            live |= used
+        frees = last_uses([_slots((step.args, step.kwargs)) for step in instructions], _slots(result))
+        self._instructions = [replace(step, frees=tuple(done)) for step, done in zip(instructions, frees, strict=True)]
         self._result = result
 
     def forward(self, *arguments: Any) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from math import prod
 
-from qemu_tidl.errors import TidlError
+from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.ops import Shape
 
@@ -42,8 +42,11 @@ class Layer:
     sources: tuple[str, ...] = ()
     """The user's modules or ONNX nodes that it came from."""
 
+    def __str__(self) -> str:
+        return f"layer '{self.name}' ({self.op})"
+
     def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
-        try:
+        with blame(self):
             shapes = self.op.output_shapes(inputs)
             if self.pool:
                 shapes = self.pool.output_shapes(shapes)
@@ -53,8 +56,6 @@ class Layer:
                         f"its output would be {ops.shape_text(shape)}, and a tensor must hold "
                         f"1 to {MAX_TENSOR_VALUES:,} values"
                     )
-        except TidlError as error:  # `blame` would spell the op out in every training step
-            raise TidlError(f"layer '{self.name}' ({self.op}): {error}") from None
         return shapes
 
     @property

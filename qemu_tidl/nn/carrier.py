@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qemu_tidl.fixed.sums import centred
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
 from qemu_tidl.graph.window import Pair, Window
@@ -93,10 +94,10 @@ def dropped(
     """Dropout is no layer on the device."""
     if not (training and p) or active_tape.get():
         return x
-    zero_point = x.format.zero_point
+    format = x.format
 
     def drop(inputs: Sequence[Tensor]) -> list[Tensor]:
-        return [dropout(inputs[0].float() - zero_point, p) + zero_point]
+        return [dropout(centred(inputs[0], format), p) + format.zero_point]
 
     return replace(x, values=perform(drop, [x.values], [x.frame_shape], state=None)[0], whole=False)
 

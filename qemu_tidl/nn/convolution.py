@@ -78,7 +78,7 @@ def device_sums(
     rows, slopes = along_outputs(gain, codes), _Slopes.of(folded, format, scale * gain)
 
     def convolve(values: Tensor) -> Tensor:
-        real, sums = centred(values, format), in_bytes(values) if in_bytes else None
+        real, sums = centred(values, format), in_bytes(values)
         if sums is None:
             sums = linear(op, real.detach(), codes, bias)
         elif bias is not None:
@@ -90,12 +90,12 @@ def device_sums(
 
 def real_sums(op: ops.Conv, x: FixedTensor, unfolded: Folded, codes: Tensor, inverse: Tensor, whole: bool) -> Transform:
     """To the float layer's sums, were its weights `codes` times each channel's `inverse`. It uses `codes` up."""
-    format, in_bytes = x.format, _in_bytes(op, x, codes) if whole else None
+    format, in_bytes = x.format, _in_bytes(op, x, codes, whole)
     weight, slopes = _channels_last(codes).mul_(along_outputs(inverse, codes)), _Slopes.of(unfolded, format, 1.0)
     bias = None if unfolded.bias is None else unfolded.bias.detach()
 
     def convolve(values: Tensor) -> Tensor:
-        real, sums = centred(values, format), in_bytes(values) if in_bytes else None
+        real, sums = centred(values, format), in_bytes(values)
         if sums is None:
             sums = linear(op, real.detach(), weight, bias)
         elif bias is None:
@@ -107,15 +107,14 @@ def real_sums(op: ops.Conv, x: FixedTensor, unfolded: Folded, codes: Tensor, inv
     return convolve
 
 
-def _in_bytes(op: ops.Conv, x: FixedTensor, codes: Tensor) -> Callable[[Tensor], Tensor | None] | None:
-    """To the sums without a bias, or to None where they may be inexact. None where float32 is faster."""
+def _in_bytes(op: ops.Conv, x: FixedTensor, codes: Tensor, whole: bool = True) -> Callable[[Tensor], Tensor | None]:
+    """To the sums without a bias, or to None where int8 is slower or may be inexact."""
     count, geometry = x.values.numel(), geometry_of(op)
     assert geometry  # only TI's files have windows without one
     products = codes.numel() * count / (op.in_channels * prod(op.window.stride))
-    if not x.whole or products < _CALL_COST + _WEIGHT_COST * codes.numel() + _INPUT_COST * count:
-        return None
-    kernel = byte_sum(codes, geometry, x.format, for_one_call=True)
-    return (lambda values: kernel(values.detach(), None, 0, wide=False)) if kernel else None
+    pays = products >= _CALL_COST + _WEIGHT_COST * codes.numel() + _INPUT_COST * count
+    kernel = byte_sum(codes, geometry, x.format, for_one_call=True) if pays and whole and x.whole else None
+    return lambda values: kernel(values.detach(), None, 0, wide=False) if kernel else None
 
 
 def _channels_last(weight: Tensor) -> Tensor:

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.fixed.arrays import double, handy, single
+from qemu_tidl.fixed.arrays import beside, double, handy, single
 from qemu_tidl.graph import ops
+from qemu_tidl.runtime.operations import per_channel
 from qemu_tidl.targets.base import Parameters
 
 Transform = Callable[[Tensor], Tensor]
@@ -85,7 +86,7 @@ class Norm:
         """`module(x) * gain + offset` by the batch's statistics, at no extra pass over `x`."""
         module = self.module
         if isinstance(module, nn.SyncBatchNorm) and track:
-            return lambda x: module(x) * torch.as_tensor(gain).to(x).reshape(-1, 1, 1) + offset
+            return lambda x: module(x) * per_channel(beside(gain, x)) + offset
         weight, bias, mean, variance = module.weight, module.bias, module.running_mean, module.running_var
         weight = torch.ones_like(mean) if weight is None else weight
         bias = torch.zeros_like(mean) if bias is None else bias
@@ -195,7 +196,7 @@ class Source:
 
 def _scaled(step: Affine, gain: float | Tensor, offset: int, x: Tensor) -> Tensor:
     scale, shift = (term.to(x.device) * gain for term in step.terms())
-    return torch.addcmul((shift + offset).reshape(-1, 1, 1), x, scale.reshape(-1, 1, 1))
+    return torch.addcmul(per_channel(shift + offset), x, per_channel(scale))
 
 
 def _flipped(x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from qemu_tidl.fixed.sums import without_autocast
+from qemu_tidl.graph.liveness import last_uses
 from qemu_tidl.graph.ops import Shape
 
 Work = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -24,7 +25,6 @@ class _Task(NamedTuple):
     work: Work
     inputs: list[int]
     outputs: list[int]
-    frees: list[int]
 
 
 class Schedule:
@@ -35,6 +35,7 @@ class Schedule:
         self._stand_ins: list[Tensor] = []  # kept, so that their ids stay theirs
         self._tasks: list[_Task] = []
         self._outputs: list[int] = []
+        self._frees: list[set[int]] = []
         self.inputs = [self._stand_in(x.shape) for x in inputs]
         self.state: list[Tensor] | None = []
         """The tensors that the work was derived from. None if it can run only once."""
@@ -43,7 +44,7 @@ class Schedule:
         self, work: Work, inputs: Sequence[Tensor], shapes: Sequence[Shape], state: list[Tensor] | None
     ) -> list[Tensor]:
         outputs = [self._stand_in((len(inputs[0]), *shape)) for shape in shapes]
-        self._tasks.append(_Task(work, [*map(id, inputs)], [*map(id, outputs)], []))
+        self._tasks.append(_Task(work, [*map(id, inputs)], [*map(id, outputs)]))
         if state is None or self.state is None:
             self.state = None
         else:
@@ -53,10 +54,7 @@ class Schedule:
     def close(self, outputs: Sequence[Tensor]) -> None:
         """Any other tensor is freed after its last use."""
         self._outputs = [*map(id, outputs)]
-        live = set(self._outputs)
-        for task in reversed(self._tasks):
-            task.frees.extend({*task.inputs, *task.outputs} - live)
-            live.update(task.inputs)
+        self._frees = last_uses([task.inputs + task.outputs for task in self._tasks], self._outputs)
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         values = dict(zip(map(id, self.inputs), inputs, strict=True))
@@ -65,8 +63,8 @@ class Schedule:
         if self.state is None:
             self._tasks.clear()
         with without_autocast(self._zero.device):
-            while pending:
-                work, reads, writes, frees = pending.pop()
+            for frees in self._frees:
+                work, reads, writes = pending.pop()
                 values.update(zip(writes, work([values[key] for key in reads]), strict=True))
                 for key in frees:
                     del values[key]

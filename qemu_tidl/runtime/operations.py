@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qemu_tidl.fixed.arrays import swap_channel_axes
+from qemu_tidl.fixed.arrays import beside, swap_channel_axes
 from qemu_tidl.fixed.gradients import straight_through
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Layer
@@ -58,7 +58,7 @@ def combine(op: ops.Op, inputs: Sequence[Tensor], gains: Sequence[Any]) -> Tenso
         case ops.Concat():
             return torch.cat([part * gain for part, gain in zip(inputs, gains, strict=True)], op.axis + 1)
         case ops.Pool():
-            return window_sums(x, op.window) * torch.as_tensor(gains[0]).to(x, non_blocking=True)
+            return window_sums(x, op.window) * beside(gains[0], x)
     assert isinstance(op, ops.GlobalPool)
     return _pooled_shape(op, x.sum((2, 3))) * gains[0]
 

@@ -44,7 +44,7 @@ def decode(image: bytes) -> tuple[Graph, tuple[EveRecord, ...], int]:
         stored, computed = _shapes(entry, "out"), [graph.shapes[data_id] for data_id in layer.outputs]
         if stored != computed:
             raise TidlError(
-                f"layer '{layer.name}' ({layer.op}) stores the output shape {ops.shape_text(stored[0])}, "
+                f"{layer} stores the output shape {ops.shape_text(stored[0])}, "
                 f"and its settings give {ops.shape_text(computed[0])}. The file is corrupt: import it again"
             )
     wide = net["weightsElementSize"] == 2
