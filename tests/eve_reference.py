@@ -64,7 +64,7 @@ class Reference:
         if kind == CROP:
             return [x[:, p[4] :, p[3] :][:, : out[11], : out[12]]], qs[0]
         if kind == ARGMAX:
-            return [x.argmax(0)], 256
+            return [len(x) - 1 - x[::-1].argmax(0)], 256
         if kind == SOFTMAX:
             odds = np.exp((x - x.max()) * (255 / qs[0]))
             return [np.floor(255 * odds / odds.sum()).astype(np.int64)], 65280
@@ -85,6 +85,8 @@ class Reference:
         self.seen[out[0]] = int(acc.min()), int(acc.max())
         low, top = (-128, 127) if out[1] else (0, 255)
         reach = max(-out[4], out[5], 1)
+        if kind == CONCAT:
+            reach = top * int(255 / ((min(qs) - 1) / min(qs) + 0.001))
         y = shift(acc * max(1, nearest(top * 65536, reach)), 16).clip(low, top)
         if kind == CONV and p[27]:
             taps = [pixels for _, _, pixels in windows(y, (2, 2), (2, 2), (0, 0), (1, 1), out[11:], 0)]

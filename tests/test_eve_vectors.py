@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import qemu_tidl as qt
 from qemu_tidl.graph import ops
@@ -114,22 +113,26 @@ def test_mnist_reads_its_digits(ti):
     assert digits == (ti / "inputs/digits10_labels_10x1.y").read_bytes()
 
 
-def test_segmentation_agrees_with_the_reference(ti):
-    net, params = paths(ti, "jseg21")
-    photo = Image.open(ti / "images/pexels-photo-972355.jpeg").convert("RGB").resize((1024, 512))
-    labels = qt.load(net, params).run(np.asarray(photo).transpose(2, 0, 1)[::-1]).outputs[0].values[0]
-    road = 1
-    assert (labels[-60:, 400:600] == road).mean() > 0.9
-    assert (labels[:100] == road).mean() == 0
+def run_on(ti, name, frame):
+    program = qt.load(*paths(ti, name))
+    return program.run(np.fromfile(ti / "inputs" / frame, np.uint8).reshape(program.graph.shapes[0])).outputs[0]
 
 
-def test_detection_finds_boxes_inside_the_picture(ti):
-    program, frame = load(ti, "jdetnet")
-    boxes = np.frombuffer(program.run(frame).output_bytes(), np.float32).reshape(20, 7)
-    confident = boxes[boxes[:, 2] > 0.5]
-    assert len(confident) >= 3
-    assert (confident[:, 5:] > confident[:, 3:5]).all()
-    assert (np.abs(confident[:, 3:] - 0.5) < 0.6).all()
+def test_segmentation_gives_the_mask_of_ti_s_picture(ti):
+    mask = run_on(ti, "jseg21", "road_1024x512_bgr.y")
+    assert mask.values.tobytes() == (ti / "references/jseg21_road_mask.bin").read_bytes()
+    assert str(mask.evidence) == "exact"
+
+
+def test_detection_gives_the_boxes_of_ti_s_picture(ti):
+    rows = run_on(ti, "jdetnet", "street_768x320_bgr.y").values.view(np.float32).reshape(20, 7)
+    boxes = np.column_stack([rows[:, 1], rows[:, 3:] * np.float32([768, 320, 768, 320])]).astype(int)
+    assert boxes.tolist() == np.loadtxt(ti / "references/jdetnet_street_boxes.txt", int).tolist()
+
+
+def test_classification_gives_the_scores_of_ti_s_cat(ti):
+    scores = run_on(ti, "j11", "cat_224x224_bgr.y").values.ravel()
+    assert [(label, scores[label]) for label in scores.argsort()[:-4:-1]] == [(281, 134), (285, 54), (282, 45)]
 
 
 def test_relu6_caps_follow_from_the_q_chain(ti):

@@ -16,7 +16,7 @@ from qemu_tidl.fixed.packed_sums import packed_is_exact, packed_sum
 from qemu_tidl.fixed.sums import Geometry
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.window import Window
-from qemu_tidl.runtime.operations import linear, move
+from qemu_tidl.runtime.operations import argmax, linear
 from qemu_tidl.runtime.weights import Weights
 
 
@@ -81,11 +81,13 @@ def test_sums_are_exact_on_a_cpu_without_vnni(isa):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.parametrize("channels", [4, 200])
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
-def test_argmax_takes_the_first_of_equals(dtype):
+def test_argmax_takes_the_first_or_the_last_of_equals(dtype, channels):
     limits = torch.iinfo(dtype)
-    x = torch.tensor([limits.min, limits.max, 5], dtype=dtype)[torch.randint(3, (2, 4, 16, 16))]
-    assert move(ops.ArgMax(), x)[0][:, 0].tolist() == x.numpy().argmax(1).tolist()
+    x = torch.tensor([limits.min, limits.max, 5], dtype=dtype)[torch.randint(3, (2, channels, 16, 16))]
+    assert argmax(x)[:, 0].tolist() == x.numpy().argmax(1).tolist()
+    assert argmax(x, last_wins=True)[:, 0].tolist() == (channels - 1 - x.numpy()[:, ::-1].argmax(1)).tolist()
 
 
 @pytest.mark.parametrize("groups", [1, 16], ids=["dense", "depthwise"])

@@ -44,7 +44,7 @@ class Softmax(DeviceModule, nn.Softmax):
 
 
 class ArgMax(DeviceModule):
-    """`torch.argmax` over the channels of N x C x H x W. The first of equal values wins."""
+    """`torch.argmax` over the channels of N x C x H x W. Of equal ones, `Eve` picks the last, `C7x` the first."""
 
     ranged = False
 

@@ -1,4 +1,4 @@
-"""SSD's DetectionOutput layer, by Caffe's rules: TI publishes no output to match bit for bit."""
+"""SSD's DetectionOutput layer, by Caffe's rules. TI's picture confirms its boxes to the pixel, not to the bit."""
 
 from collections.abc import Iterator
 

@@ -102,19 +102,22 @@ def move(op: ops.Op, x: Tensor, lowest: float = -torch.inf) -> tuple[Tensor, ...
             blend = F.interpolate(x.float(), scale_factor=op.factor, mode="bilinear")
             return (straight_through(blend.detach().floor(), blend),)
         case ops.ArgMax():
-            return (_argmax(x.detach()),)
+            return (argmax(x),)
     assert isinstance(op, ops.Flatten)
     return (x.reshape(len(x), 1, 1, -1),)
 
 
-def _argmax(x: Tensor) -> Tensor:
-    """The first of equal channels wins."""
-    if x.is_floating_point() or x.shape[1] > 128:
-        return x.max(1, keepdim=True).indices.float()
+def argmax(x: Tensor, last_wins: bool = False) -> Tensor:
+    """Over the channels. Of equal ones the first wins, or the last."""
+    x, last = x.detach(), x.shape[1] - 1
+    if x.is_floating_point() or last > 127:
+        indices = (x.flip(1) if last_wins else x).max(1, keepdim=True).indices
+        return (last - indices if last_wins else indices).float()
     # With the index in the low bits a plain maximum finds it, five times faster.
-    priorities = per_channel(torch.arange(127, 127 - x.shape[1], -1, dtype=torch.int16, device=x.device))
+    inverted = 0 if last_wins else 127
+    priorities = per_channel(torch.arange(last + 1, dtype=torch.int16, device=x.device) ^ inverted)
     keys = x.contiguous().to(torch.int16).mul_(128).add_(priorities)
-    return (127 - (keys.amax(1, keepdim=True) & 127)).to(torch.uint8)
+    return (keys.amax(1, keepdim=True) & 127 ^ inverted).to(torch.uint8)
 
 
 def _pooled_shape(op: ops.GlobalPool, pooled: Tensor) -> Tensor:

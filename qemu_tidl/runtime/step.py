@@ -18,7 +18,7 @@ from qemu_tidl.fixed.sums import FLOAT32_EXACT, centred, without_autocast
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.runtime.detection import detect
-from qemu_tidl.runtime.operations import combine, linear, max_pool, move, per_channel, window_sums
+from qemu_tidl.runtime.operations import argmax, combine, linear, max_pool, move, per_channel, window_sums
 from qemu_tidl.runtime.weights import Weights
 from qemu_tidl.targets.base import Kernel, Operand
 
@@ -70,6 +70,8 @@ class Step:
                     return (self._softmax(inputs[0]).view(-1, *self.output_shapes[0]),)
                 case ops.Detection() as op:
                     return (self._detect(op, inputs),)
+                case ops.ArgMax():
+                    return (argmax(inputs[0], self.kernel.last_wins),)
                 case op:
                     return move(op, inputs[0], self.formats[0].low)
 
@@ -242,13 +244,13 @@ class Step:
 
     def _softmax(self, x: Tensor) -> Tensor:
         logits = x.flatten(1).double()
-        odds = ((logits - logits.detach().amax(1, keepdim=True)) * self.kernel.softmax_step).exp()
+        odds = ((logits - logits.detach().amax(1, keepdim=True)) * self.kernel.input_steps[0]).exp()
         levels = odds * self.kernel.output.high / odds.sum(1, keepdim=True)
         return straight_through(levels.detach().floor(), levels).float()
 
     def _detect(self, op: ops.Detection, inputs: Sequence[Tensor]) -> Tensor:
         assert self.kernel.priors is not None
-        locations, scores = (format.to_real(x.numpy()) for x, format in zip(inputs, self.formats, strict=True))
+        locations, scores = (x.numpy() * step for x, step in zip(inputs, self.kernel.input_steps, strict=True))
         with np.errstate(all="ignore"):
             boxes = detect(op, self.kernel.priors, locations, scores)
         return torch.from_numpy(boxes.view(self.kernel.output.dtype).reshape(1, 1, 1, -1))

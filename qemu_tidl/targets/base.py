@@ -81,8 +81,10 @@ class Kernel:
     """For an input: whether real values halfway between two levels go away from zero, not up."""
     accumulator_scale: Any = 1.0
     """Accumulator units per real unit."""
-    softmax_step: float = 0.0
-    """What one input level is worth to a softmax."""
+    input_steps: tuple[float, ...] = ()
+    """For a layer that computes in float: what one level of each input is worth to it."""
+    last_wins: bool = False
+    """For an ArgMax: whether it picks the last of equal channels, not the first."""
     priors: np.ndarray | None = None
 
     @cached_property

@@ -1,4 +1,7 @@
-"""One probe for each rule whose evidence is below exact, with the rules that a device might follow instead."""
+"""One probe for each rule that is unproven, or proven only for the library from before February 2019.
+
+Each comes with the rules that a device might follow instead.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -123,13 +126,8 @@ def deconv() -> Probe:
 def argmax_ties() -> Probe:
     bench = Bench()
     bench.add(PROBED, ops.ArgMax(), 0)
-    rivals: Rivals = {
-        "last": (
-            "the last of equal channels wins",
-            lambda site: site.with_values(CHANNELS - 1 - site.inputs[0][::-1].argmax(0, keepdims=True)),
-        )
-    }
-    return _probe(bench, "ArgMax picks the first of equal channels.", rivals, bench.noise(2) * 50)
+    rivals: Rivals = {"first": ("the first of equal channels wins", lambda site: site.with_kernel(last_wins=False))}
+    return _probe(bench, "ArgMax picks the last of equal channels.", rivals, bench.noise(2) * 50)
 
 
 def crop() -> Probe:

@@ -58,9 +58,8 @@ def accumulation(op: ops.Op, inputs: Sequence[Operand], weight_q: int = 0) -> Ac
 
     match op:
         case ops.Weighted():
-            evidence = Evidence.CONSISTENT if isinstance(op, ops.Deconv) else Evidence.EXACT
-            if isinstance(op, ops.Conv) and op.window.centred and op.window.stride != (1, 1):
-                evidence = Evidence.GUESS
+            is_centred = isinstance(op, ops.Conv) and op.window.centred and op.window.stride != (1, 1)
+            evidence = Evidence.GUESS if is_centred else Evidence.EXACT
             return Accumulation((), qs[0] * weight_q, qs[0] * weight_q / 65536, evidence)
         case ops.GlobalPool():
             count = prod(inputs[0].shape[1:])
@@ -74,8 +73,9 @@ def accumulation(op: ops.Op, inputs: Sequence[Operand], weight_q: int = 0) -> Ac
         case ops.Eltwise(kind="product"):
             # Not the product's true scale, but the only simple rule that fits the one layer in TI's files.
             return Accumulation((1, 1), sum(qs) << 16, levels[0] * levels[1], Evidence.GUESS)
-        case ops.Eltwise():
-            return joined([256 * max(qs) // q for q in qs], max(qs) << 16, Evidence.CONSISTENT)
+        case ops.Eltwise(kind=kind):
+            evidence = Evidence.EXACT if kind == "sum" else Evidence.CONSISTENT
+            return joined([256 * max(qs) // q for q in qs], max(qs) << 16, evidence)
         case _:
             # A fit to TI's files, which is why it looks odd.
             gains = [int(255 / ((q - 1) / min(qs) + 0.001)) for q in qs]
@@ -83,7 +83,7 @@ def accumulation(op: ops.Op, inputs: Sequence[Operand], weight_q: int = 0) -> Ac
 
 
 def concat_range(inputs: Sequence[Operand], top: int) -> tuple[int, int]:
-    """Concat's range follows from its gains, not from the data."""
+    """Concat's range follows from its gains, whatever the data are and the net file stores."""
     return 0, top * max(accumulation(ops.Concat(), inputs).gains)
 
 
@@ -92,18 +92,20 @@ def kernel(layer: Layer, inputs: Sequence[Operand], record: EveRecord) -> Kernel
         case ops.Input():
             return Kernel(Format(record.input_q / 256, record.signed))
         case ops.Softmax():
-            return Kernel(Format(255, signed=False), softmax_step=255 / q_of(inputs[0].format))
+            return Kernel(Format(255, signed=False), input_steps=_float_steps(inputs))
         case ops.ArgMax():
-            return Kernel(Format(1, signed=False), Evidence.CONSISTENT)
+            return Kernel(Format(1, signed=False), last_wins=True)
         case ops.Detection():
-            return Kernel(Format(1, record.signed), Evidence.GUESS, priors=record.priors)
+            steps = _float_steps(inputs)
+            return Kernel(Format(1, record.signed), Evidence.CONSISTENT, input_steps=steps, priors=record.priors)
         case op if not ops.accumulates(op):
             return Kernel(replace(inputs[0].format, signed=record.signed), _movement_evidence(op))
     for name, codes in (("weightsQ", record.weight), ("biasQ", record.bias), ("slopeQ", record.slope)):
         if codes and codes.q < 1:
             raise TidlError(f"its {name} is {codes.q}, so the net file is defective. Import the model again")
     sums = accumulation(layer.op, inputs, record.weight.q if record.weight else 0)
-    top, reach = top_of(record.signed), _reach(record)
+    top = top_of(record.signed)
+    reach = concat_range(inputs, top)[1] if isinstance(layer.op, ops.Concat) else _reach(record)
     multiplier = multiplier_for(top, reach)
     # Q follows the ideal gain and the data follow the rounded one; the device never corrects that.
     q = max(1, divide_rounded(sums.q, divide_rounded(256 * reach, top)))
@@ -127,6 +129,11 @@ def kernel(layer: Layer, inputs: Sequence[Operand], record: EveRecord) -> Kernel
     )
 
 
+def _float_steps(inputs: Sequence[Operand]) -> tuple[float, ...]:
+    """The layers that compute in float read `integer * 255 / Q`, where all others mean 256."""
+    return tuple(255 / q_of(operand.format) for operand in inputs)
+
+
 def _reach(record: EveRecord) -> int:
     low, high = record.range
     if low > high:
@@ -147,7 +154,7 @@ def _movement_evidence(op: ops.Op) -> Evidence:
 
 def calibrated(layer: Layer, inputs: Sequence[Operand], record: EveRecord, seen: tuple[int, int] | None) -> EveRecord:
     if isinstance(layer.op, ops.Concat):
-        # Imports of 2018 use 255 for signed tensors too, which shows in the stored range.
+        # The device ignores it. Imports of 2018 store 255 for signed tensors too, which shows in the range.
         top = 255 if record.range[1] > 255 * 200 else top_of(record.signed)
         return replace(record, range=concat_range(inputs, top))
     if seen is None:
