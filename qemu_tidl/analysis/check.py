@@ -11,7 +11,7 @@ from qemu_tidl.files import PathLike
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph
 from qemu_tidl.targets.base import Evidence, Finding, Network, Target
-from qemu_tidl.targets.folder import read_network
+from qemu_tidl.targets.folder import MANIFEST, read_network
 
 if TYPE_CHECKING:
     from qemu_tidl.analysis.models import Subject
@@ -78,13 +78,15 @@ def check(
     if is_stored or isinstance(getattr(model, "network", None), Network):
         if is_stored and isinstance(example, str | os.PathLike):
             params = example
-        network = read_network(model, params) if is_stored else model.network
+        is_for_compiler = is_stored and not Path(model, MANIFEST).exists()
+        soc = getattr(target, "soc", None) if is_for_compiler and not params else None
+        network = read_network(model, params, soc=soc) if is_stored else model.network
         if host or cut_after or batches is not None or (target and target.name != network.target.name):
             raise TidlError(
                 f"This network is already built for {network.target.name}, so another target, cuts and sample data "
                 "do not apply. Leave them out, or check the float model."
             )
-        lacks_values = is_stored and params is None and not Path(model).is_dir()
+        lacks_values = is_stored and params is None and not (Path(model).is_dir() or network.is_compiled)
         unchecked = ["Without the parameter file, biases are estimated and dead weights are not seen."] * lacks_values
         return _of_network(network.target.name, network, [], unchecked)  # files do not say which quantizer made them
     if params is not None:
@@ -135,7 +137,7 @@ def _of_model(subject: "Subject", has_samples: bool) -> Check:
 
 def _of_network(label: str, network: Network, extra: Sequence[Finding], unchecked: Sequence[str]) -> Check:
     target, graph = network.target, network.graph
-    findings = target.violations(graph) + target.hazards(network)
+    findings = ([] if network.is_compiled else target.violations(graph)) + target.hazards(network)
     known = {(finding.layer, finding.code) for finding in findings}
     findings += [finding for finding in extra if (finding.layer, finding.code) not in known]
     try:

@@ -9,7 +9,7 @@ from qemu_tidl.cli.options import Json
 
 def compare(
     a: Annotated[Path, typer.Argument(help="The expected tensors: an export folder, or a folder of dumps.")],
-    b: Annotated[Path, typer.Argument(help="The tensors to check, such as a board's dumps.")],
+    b: Annotated[Path, typer.Argument(help="The tensors to check, such as a board's dumps; or TIDL-RT's artifacts.")],
     net: Annotated[Path | None, typer.Option(help="A net file or an export folder: signs, scales and graph.")] = None,
     params: Annotated[Path | None, typer.Option(help="The net file's parameters, to replay layers.")] = None,
     log: Annotated[
@@ -20,7 +20,10 @@ def compare(
     as_json: Json = False,
     html: Html = None,
 ) -> None:
-    """Compare two sets of layer dumps, and say where each error starts and why."""
+    """Compare two sets of layer dumps, and say where each error starts and why.
+
+    Given an export and the artifacts that TI's compiler made of it, compare every scale, weight and bias.
+    """
     from qemu_tidl.analysis.compare import compare
     from qemu_tidl.files import write_files
     from qemu_tidl.reports.comparison import show_comparison

@@ -23,6 +23,12 @@ TargetName = Annotated[
     str | None,
     typer.Option("--target", help=f"The device: eve, {', '.join(SOCS)}. By default the checkpoint's, or eve."),
 ]
+Soc = Annotated[
+    str | None,
+    typer.Option(
+        help=f"Read a folder of model.onnx and compile_options.json as TI's compiler would for {', '.join(SOCS)}."
+    ),
+]
 Bits = Annotated[
     int | None, typer.Option("--weight-bits", "--bits", help="4 to 12 on eve, else 8 or 16. 8 by default.")
 ]

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from qemu_tidl.cli.options import Json, Mean, Scale
+from qemu_tidl.cli.options import Json, Mean, Scale, Soc
 from qemu_tidl.errors import TidlError
 
 if TYPE_CHECKING:
@@ -12,8 +12,10 @@ if TYPE_CHECKING:
 
 
 def run(
-    net: Annotated[Path, typer.Argument(help="A net file, an export folder, or one of TI's inference configs.")],
-    params: Annotated[Path | None, typer.Argument(help="The net file's parameter file.")] = None,
+    net: Annotated[
+        Path, typer.Argument(help="A net file, an export or artifacts folder, or one of TI's inference configs.")
+    ],
+    params: Annotated[Path | None, typer.Argument(help="A TIDL 1.x net file's parameter file.")] = None,
     inputs: Annotated[
         list[Path] | None,
         typer.Option("--input", help="Raw frames, .npy, JPEG, PNG or a folder. Repeat it for more frames or inputs."),
@@ -30,6 +32,7 @@ def run(
     mean: Mean = None,
     scale: Scale = None,
     preproc_type: Annotated[int | None, typer.Option(min=0, max=6, help="Read pictures by TI's preProcType.")] = None,
+    soc: Soc = None,
     as_json: Json = False,
 ) -> None:
     """Run a network on frames, in the device's exact arithmetic. Options take precedence over a config."""
@@ -37,6 +40,7 @@ def run(
     from qemu_tidl.reports.running import show_run
     from qemu_tidl.reports.terminal import show_json
     from qemu_tidl.targets.base import History
+    from qemu_tidl.targets.c7x.folders import net_file
     from qemu_tidl.targets.eve.inference_config import listed_configs
 
     options: dict[str, Any] = {
@@ -48,10 +52,10 @@ def run(
         "preprocessing": _preprocessing(mean, scale, preproc_type, inputs),
     }
     given = {name: value for name, value in options.items() if value is not None}
-    if params or net.is_dir():
+    if params or soc or net.is_dir() or net_file(net):
         if not inputs:
             raise TidlError("Name the frames to run with --input FILE.")
-        jobs = iter([runner.job_from_files(net, params)])
+        jobs = iter([runner.job_from_files(net, params, soc)])
     elif net.suffix.lower() == ".bin":
         raise TidlError(f"{net}: a net file needs its parameter file too: qemu-tidl run NET PARAMS --input FILE.")
     else:

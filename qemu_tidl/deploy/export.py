@@ -1,7 +1,8 @@
 """Write a model's export folder, after proving that its files compute what the model does."""
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,17 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from qemu_tidl.deploy.destination import write_export
+from qemu_tidl.deploy.ports import port_names
+from qemu_tidl.deploy.verification import fault, verified
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
 from qemu_tidl.graph import ops
 from qemu_tidl.nn.recording import Recording, as_arguments, is_chaotic, record, without_tf32
-from qemu_tidl.runtime.program import Program
-from qemu_tidl.runtime.trace import Trace
-from qemu_tidl.targets.base import ONNX_FILE, Evidence, Finding, Kernel, Network, refuse_errors
-from qemu_tidl.targets.folder import MANIFEST, TRACES, manifest, with_names
+from qemu_tidl.targets.base import ONNX_FILE, Evidence, Finding, refuse_errors
+from qemu_tidl.targets.folder import MANIFEST, TRACES, manifest
 from qemu_tidl.targets.onnx_writer import to_onnx
 
 _ONNX_TOLERANCE = 1e-3
@@ -39,12 +40,22 @@ class Export:
     warnings: tuple[Finding, ...]
 
 
-def export(model: nn.Module, example: Any, folder: PathLike, *, preprocessing: dict[str, Any] | None = None) -> Export:
+def export(
+    model: nn.Module,
+    example: Any,
+    folder: PathLike,
+    *,
+    preprocessing: dict[str, Any] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+) -> Export:
     """Write a calibrated or trained model's binaries, ONNX file, golden traces and configs into `folder`.
 
     Args:
         example: a batch of the deployed size, or a tuple of one per input. Its first frame is the golden input.
         preprocessing: anything that JSON can hold, kept in the manifest for the application's author.
+        input_names, output_names: for the ONNX file. By default they are those of the ONNX file that the model came
+            from, or the keys of a dict that it returns, or else its layers'.
 
     Nothing is written unless every check passes. Files in `folder` that no export wrote are left alone.
     """
@@ -54,39 +65,33 @@ def export(model: nn.Module, example: Any, folder: PathLike, *, preprocessing: d
     refuse_errors(in_float.target.violations(in_float.graph))
     findings = _specialized(in_float)
     exact = record(model, arguments)
-    target, network = exact.target, exact.network
+    target = exact.target
+    network = replace(exact.network, file_names=port_names(model, exact, input_names, output_names))
     findings += target.violations(network.graph) + target.hazards(network)
     refuse_errors(findings)
 
     files, operators = target.write(network), set()
-    names = {layer.outputs[0]: (layer.name, layer.sources) for layer in network.graph.layers}
-    stored = with_names(target.read(files.__getitem__), names)
-    _check_integers(stored, network)
-    trace = _replay(Program(stored), exact)
+    trace, values_checked = verified(files, network, exact)
+    stored = trace.network
     if ONNX_FILE in files:
         onnx_error = _onnx_error(files[ONNX_FILE], exact)
     else:
-        onnx_model = _float_onnx(in_float)
+        onnx_model = _float_onnx(in_float, port_names(model, in_float, input_names, output_names))
         files[ONNX_FILE], operators = onnx_model.SerializeToString(), {node.op_type for node in onnx_model.graph.node}
         onnx_error = _onnx_error(files[ONNX_FILE], in_float)
         if not onnx_error <= _ONNX_TOLERANCE and not is_chaotic(model, arguments):
-            raise _fault(f"onnxruntime's result differs from the float model's by {onnx_error:.2%}")
+            raise fault(f"onnxruntime's result differs from the float model's by {onnx_error:.2%}")
 
-    files |= target.companions(network, operators)
+    deployed = stored if stored.is_compiled else network
+    files |= target.companions(deployed, operators)
     files["input.bin"] = b"".join(trace[data_id].values.tobytes() for data_id in network.graph.inputs)
     files["output.bin"] = trace.output_bytes()
     files |= {f"{TRACES}/{name}": content for name, content in trace.files().items()}
-    files[MANIFEST] = manifest(network, files, preprocessing)
+    files[MANIFEST] = manifest(deployed, files, preprocessing)
     folder = Path(folder)
     write_export(folder, files)
-    return Export(
-        folder,
-        tuple(files),
-        sum(tensor.values.numel() for tensor in exact.tensors.values()),
-        onnx_error,
-        min(tensor.evidence for tensor in trace.outputs),
-        tuple(findings),
-    )
+    evidence = min(tensor.evidence for tensor in trace.outputs)
+    return Export(folder, tuple(files), values_checked, onnx_error, evidence, tuple(findings))
 
 
 def _specialized(recording: Recording) -> list[Finding]:
@@ -116,53 +121,14 @@ def _specialized(recording: Recording) -> list[Finding]:
     return [Finding("warning", changed[0], "respecialized", problem, "Call qt.calibrate before training")]
 
 
-def _fault(problem: str) -> TidlError:
-    return TidlError(
-        f"{problem}, so nothing was written. This is a fault in qemu_tidl: please report it, with the model's settings."
-    )
-
-
-def _check_integers(stored: Network, network: Network) -> None:
-    """One frame does not exercise every weight, so compare the integers themselves."""
-
-    def values(kernel: Kernel, field: str) -> np.ndarray:
-        array = np.ravel(getattr(kernel, field) if getattr(kernel, field) is not None else 0)
-        return array if array.any() else np.zeros(1)
-
-    kernels = {layer.outputs: kernel for layer, kernel in stored}
-    for layer, kernel in network:
-        for field in ("weight", "bias", "slope", "gains", "multiplier", "shift"):
-            if not np.array_equal(values(kernel, field), values(kernels[layer.outputs], field)):
-                raise _fault(f"The exported files give layer '{layer.name}' another {field}")
-
-
-def _float_onnx(recording: Recording) -> onnx.ModelProto:
+def _float_onnx(recording: Recording, ports: dict[int, str]) -> onnx.ModelProto:
     with torch.no_grad():
         parameters = [
             call.stage.float_parameters(call.layer, call.source, recording.device) for call in recording.calls
         ]
-    return to_onnx(recording.graph, parameters, {data_id: tensor.rank for data_id, tensor in recording.tensors.items()})
-
-
-def _replay(program: Program, recording: Recording) -> Trace:
-    """Run the binaries as they were read back, and compare every tensor with the model's."""
-    frames = [_frame(recording.tensors[data_id].values) for data_id in program.graph.inputs]
-    frames = [
-        np.pad(x, [(0, program.graph.shapes[i][0] - len(x)), (0, 0), (0, 0)])
-        for i, x in zip(program.graph.inputs, frames, strict=True)
-    ]
-    trace = program.run(frames if len(frames) > 1 else frames[0])
-    for data_id, tensor in recording.tensors.items():
-        expected, traced = _frame(tensor.values), trace[data_id]
-        # The files may hold a spare second channel, which nothing reads.
-        actual = traced.values if traced.values.size == expected.size else traced.values[:1]
-        if traced.format != tensor.format or not np.array_equal(actual.ravel(), expected.ravel()):
-            raise _fault(f"The exported files do not reproduce layer '{traced.name}'")
-    return trace
-
-
-def _frame(values: Tensor) -> np.ndarray:
-    return values[0].numpy(force=True)
+    graph, taken = recording.graph, set(ports.values())
+    names = {i: ports.get(i) or graph.tensor_name(i) + "~" * (graph.tensor_name(i) in taken) for i in graph.shapes}
+    return to_onnx(graph, parameters, {data_id: tensor.rank for data_id, tensor in recording.tensors.items()}, names)
 
 
 def _onnx_error(serialized: bytes, recording: Recording) -> float:
@@ -171,7 +137,13 @@ def _onnx_error(serialized: bytes, recording: Recording) -> float:
     options.log_severity_level = 3
     options.intra_op_num_threads = 1  # one frame does not repay starting a pool
     session = onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
-    feed = {graph.tensor_name(i): recording.tensors[i].real().numpy(force=True) for i in graph.inputs}
+    feed = {
+        port.name: recording.tensors[i]
+        .real()
+        .numpy(force=True)
+        .astype(np.uint8 if "uint8" in port.type else np.float32)
+        for i, port in zip(graph.inputs, session.get_inputs(), strict=True)
+    }
     worst = 0.0
     for data_id, actual in zip(graph.outputs, session.run(None, feed), strict=True):
         if not isinstance(graph.producers[data_id].op, ops.ArgMax):  # where near-ties may fall either way

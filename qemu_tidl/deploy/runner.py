@@ -72,11 +72,12 @@ class Run:
         return asdict(self)
 
 
-def job_from_files(net: Path, params: Path | None) -> Job:
-    """For a pair of files, or an export folder. An export's manifest may say how to read pictures."""
-    network = read_network(net, params)
-    if params is not None:
-        return Job(network, (net, params))
+def job_from_files(net: Path, params: Path | None, soc: str | None = None) -> Job:
+    """For whatever `qt.load` takes. An export's manifest may say how to read pictures."""
+    network = read_network(net, params, soc=soc, to_run=True)
+    if not (net / MANIFEST).is_file():
+        kept = ("*.onnx", "*.json", "*.prototxt", "*_net.bin", "*_io_1.bin")
+        return Job(network, (net, *filter(None, [params]), *(path for pattern in kept for path in net.glob(pattern))))
     manifest = read_manifest(net)
     sources = (net / MANIFEST, *(net / name for name in manifest["files"] if "\0" not in name))
     return Job(network, sources, preprocessing=_recorded_preprocessing(manifest.get("preprocessing")))

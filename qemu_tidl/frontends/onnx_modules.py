@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from qemu_tidl.errors import TidlError, blame
-from qemu_tidl.frontends.onnx_node import Node, Value, run_alone
+from qemu_tidl.graph.onnx_node import Node, Value, run_alone
 
 
 class Wiring(NamedTuple):
@@ -26,6 +26,9 @@ class OnnxModel(nn.Module):
         super().__init__()
         self._wiring: list[Wiring] = []
         self._results: tuple[int, ...] = ()
+        self.input_names: list[str] = []
+        self.output_names: list[str] = []
+        """As the file has them. An export keeps them."""
 
     def append(self, name: str, module: nn.Module, inputs: Sequence[int], outputs: Sequence[int]) -> None:
         child = base = name.replace(".", "_")

@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qemu_tidl.frontends import onnx_windows
-from qemu_tidl.frontends.onnx_file import FLOAT_TYPES
 from qemu_tidl.frontends.onnx_modules import Call, parameter, with_weights
-from qemu_tidl.frontends.onnx_node import Node, NoTorchForm
+from qemu_tidl.graph.onnx_file import FLOAT_TYPES
+from qemu_tidl.graph.onnx_node import Node, UnknownForm
 
 _NO_EPSILON = 1e-30  # torch refuses zero, and this vanishes when added to any variance
 
@@ -29,7 +29,7 @@ def _batch_norm(node: Node) -> nn.Module:
     epsilon, momentum = node.attribute("epsilon", 1e-5), node.attribute("momentum", 0.9)
     weight, bias, mean, variance = arrays = [np.asarray(node.constant(index)) for index in range(1, 5)]
     if len(node.shape) not in (2, 4):
-        raise NoTorchForm(f"on {len(node.shape)} axes")
+        raise UnknownForm(f"on {len(node.shape)} axes")
     if any(array.shape != node.shape[1:2] for array in arrays) or epsilon < 0 or not (variance + epsilon > 0).all():
         raise node.invalid("it needs one value per channel in each tensor, and positive variances")
     if not epsilon and not mean.any() and (variance == 1).all():  # a plain scale, with no statistics to track
@@ -42,7 +42,7 @@ def _batch_norm(node: Node) -> nn.Module:
 
 def _linear(node: Node, weight: np.ndarray, bias: np.ndarray | None) -> nn.Module:
     if weight.ndim != 2 or len(node.shape) < 2:
-        raise NoTorchForm(f"of {len(node.shape)} axes by {weight.ndim}")
+        raise UnknownForm(f"of {len(node.shape)} axes by {weight.ndim}")
     if weight.shape[1] != node.shape[-1]:
         raise node.invalid(f"its weights take {weight.shape[1]} features")
     return with_weights(node, nn.Linear(weight.shape[1], len(weight), device="meta"), weight, bias, len(weight))
@@ -55,7 +55,7 @@ def _gemm(node: Node) -> nn.Module:
     weight = weight if node.attribute("transB", 0) else weight.T
     if bias is not None:
         if prod(bias.shape[:-1]) != 1 or bias.size not in (1, len(weight)):
-            raise NoTorchForm(f"with a bias of {list(bias.shape)}")
+            raise UnknownForm(f"with a bias of {list(bias.shape)}")
         bias = np.broadcast_to(bias.ravel() * beta, len(weight))
     return _linear(node, weight * alpha, bias)
 
@@ -73,7 +73,7 @@ def _prelu(node: Node) -> nn.Module:
     slope = np.asarray(node.constant(1))
     sizes = (1,) * (len(node.shape) - slope.ndim) + slope.shape
     if slope.size != 1 and not (len(sizes) == len(node.shape) > 1 and slope.size == sizes[1] == node.shape[1]):
-        raise NoTorchForm("whose slope varies over the map")
+        raise UnknownForm("whose slope varies over the map")
     module = nn.PReLU(slope.size)
     module.weight = parameter(node, slope.ravel())
     return module
@@ -111,7 +111,7 @@ def _slice(node: Node) -> nn.Module:
     index = [slice(None)] * len(node.shape)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if step < 1:
-            raise NoTorchForm("that runs backwards")
+            raise UnknownForm("that runs backwards")
         if len(kept := range(node.shape[axis])[start:end:step]) != node.shape[axis]:
             index[axis] = slice(kept.start, kept.stop, step)
     return Call(itemgetter(tuple(index)))
@@ -144,7 +144,7 @@ def softmax_axis(node: Node) -> int:
 def _softmax(method: str, node: Node) -> nn.Module:
     axis = softmax_axis(node)
     if node.opset < 13 and prod(node.shape[axis + 1 :]) > 1:
-        raise NoTorchForm("over several axes at once")
+        raise UnknownForm("over several axes at once")
     return Call(methodcaller(method, axis))
 
 
@@ -159,7 +159,7 @@ def _dropout(node: Node) -> nn.Module:
     if ratio.size != 1 or not 0 <= ratio < 1:
         raise node.invalid(f"its ratio is {ratio}")
     if np.any(node.constant(2)):
-        raise NoTorchForm("in training mode")
+        raise UnknownForm("in training mode")
     return nn.Dropout(ratio.item())
 
 
@@ -175,7 +175,7 @@ def _pad(node: Node) -> nn.Module | None:
         widths[axis] = pads[index], pads[index + len(axes)]
     value = np.ravel(node.setting("value", 2, 0.0))
     if mode != "constant" and any(pads):
-        raise NoTorchForm(f"with mode = {mode}")
+        raise UnknownForm(f"with mode = {mode}")
     if value.size > 1:
         raise node.invalid("its value must be a single one")
     pad = [width for pair in reversed(widths) for width in pair]
@@ -192,7 +192,7 @@ def _resize(node: Node) -> nn.Module:
     # With fractional `scales`, ONNX maps coordinates by those and not by the ratio of the sizes.
     must_be_whole = [*(scales or []), *(factors if mode == "nearest" else [])]
     if factors[:2] != [1, 1] or min(factors) < 1 or any(factor % 1 for factor in must_be_whole):
-        raise NoTorchForm(f"by {scales or factors}")
+        raise UnknownForm(f"by {scales or factors}")
     # These concern shrinking, cubic weights and cropping, none of which gets past here.
     for name in ("cubic_coeff_a", "exclude_outside", "extrapolation_value", "antialias"):
         node.attribute(name)
@@ -206,7 +206,7 @@ def _resize(node: Node) -> nn.Module:
         return nn.Upsample(scale_factor=(factors[2], factors[3]))
     if mode == "linear" and (is_centred or grid == "align_corners"):
         return nn.Upsample(wanted[2:], mode="bilinear", align_corners=not is_centred)
-    raise NoTorchForm(f"of {size[0]}x{size[1]} in mode {mode}, {grid}" + f", {rounding}" * (mode == "nearest"))
+    raise UnknownForm(f"of {size[0]}x{size[1]} in mode {mode}, {grid}" + f", {rounding}" * (mode == "nearest"))
 
 
 def _global_pool(kind: Callable[[int], nn.Module], node: Node) -> nn.Module:

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.files import PathLike, read_bytes
-from qemu_tidl.frontends.onnx_file import FLOAT_TYPES, STANDARD_DOMAINS, array_of, in_running_order, parse
 from qemu_tidl.frontends.onnx_modules import Call, Foreign, OnnxModel
-from qemu_tidl.frontends.onnx_node import Node, NoTorchForm, Value, declared, run_alone
 from qemu_tidl.frontends.onnx_operators import CONVERTERS, softmax_axis
 from qemu_tidl.graph.graph import MAX_TENSOR_VALUES
+from qemu_tidl.graph.onnx_file import FLOAT_TYPES, STANDARD_DOMAINS, array_of, in_running_order, parse
+from qemu_tidl.graph.onnx_node import Node, UnknownForm, Value, declared, run_alone
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
@@ -37,7 +37,10 @@ def read_onnx(path: PathLike, shapes: Sequence[Sequence[int]] = ()) -> tuple[nn.
         reader = _Reader(Path(path).parent, opset)
         arguments = reader.enter(model.graph, shapes)
         results = reader.read(model.graph)
-        return reader.assemble(arguments, results).eval(), tuple(torch.ones(1, *x.shape[1:]) for x in arguments)
+        module, weights = reader.assemble(arguments, results), {tensor.name for tensor in model.graph.initializer}
+        module.input_names = [str(entry.name) for entry in model.graph.input if entry.name not in weights]
+        module.output_names = [str(entry.name) for entry in model.graph.output]
+        return module.eval(), tuple(torch.ones(1, *x.shape[1:]) for x in arguments)
 
 
 class _Step(NamedTuple):
@@ -151,7 +154,7 @@ class _Reader:
             return self._fold(node)
         try:
             return self._convert(node, outputs)
-        except NoTorchForm as detail:
+        except UnknownForm as detail:
             return self._foreign(node, str(detail), outputs)
 
     def _count_constants(self, node: Node, outputs: Sequence[Value]) -> None:
@@ -170,20 +173,20 @@ class _Reader:
 
     def _convert(self, node: Node, outputs: list[Value] | None) -> list[Value]:
         if node.kind not in CONVERTERS:
-            raise NoTorchForm("")
+            raise UnknownForm("")
         if outputs is None:
-            raise NoTorchForm("whose output's size depends on the frame")
+            raise UnknownForm("whose output's size depends on the frame")
         if any(value.dtype != np.float32 for value in _variables(node)):
-            raise NoTorchForm("on integers")
+            raise UnknownForm("on integers")
         if len(outputs) > 1 and node.kind != "Split":
-            raise NoTorchForm(f"with {len(outputs)} outputs")
+            raise UnknownForm(f"with {len(outputs)} outputs")
         node.shapes = [value.shape for value in outputs]
         try:
             module = CONVERTERS[node.kind](node)
         finally:
             outputs[:] = (replace(value, shape=shape) for value, shape in zip(outputs, node.shapes, strict=True))
         if node.unread:
-            raise NoTorchForm(f"with the attribute {min(node.unread, key=str)}")
+            raise UnknownForm(f"with the attribute {min(node.unread, key=str)}")
         return self._add(node, module, outputs) if module else node.operands[:1]
 
     def _foreign(self, node: Node, detail: str, outputs: list[Value] | None) -> list[Value]:

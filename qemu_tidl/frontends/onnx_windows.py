@@ -2,24 +2,22 @@
 
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 from torch import nn
 
 from qemu_tidl.frontends.onnx_modules import Call, with_weights
-from qemu_tidl.frontends.onnx_node import Node, NoTorchForm
+from qemu_tidl.graph.onnx_node import Node, UnknownForm
+from qemu_tidl.graph.onnx_windows import SAME, as_pair, filter_of, pads_of, window_of
 from qemu_tidl.graph.window import Pair, Window
-
-_SAME = ("SAME_UPPER", "SAME_LOWER")
 
 
 def conv(node: Node) -> nn.Module:
-    size, weight, groups = node.map_size(), _filter(node), node.attribute("group", 1)
+    size, weight, groups = node.map_size(), filter_of(node), node.attribute("group", 1)
     if node.shape[1] != weight.shape[1] * groups or len(weight) % groups:
         raise node.invalid(f"its weights take {weight.shape[1]} channels in each of {groups} groups")
-    window = _window(node, weight.shape[2:])
-    before, after = _pads(node, window, size)
+    window = window_of(node, weight.shape[2:])
+    before, after = pads_of(node, window, size)
     padding = before if before == after else (0, 0)
     layer = nn.Conv2d(
         node.shape[1], len(weight), window.kernel, window.stride, padding, window.dilation, groups, device="meta"
@@ -29,26 +27,26 @@ def conv(node: Node) -> nn.Module:
 
 
 def conv_transpose(node: Node) -> nn.Module:
-    size, weight, groups = node.map_size(), _filter(node), node.attribute("group", 1)
+    size, weight, groups = node.map_size(), filter_of(node), node.attribute("group", 1)
     if node.shape[1] != len(weight) or len(weight) % groups:
         raise node.invalid(f"its weights take {len(weight)} channels in {groups} groups")
-    window, mode = _window(node, weight.shape[2:]), node.attribute("auto_pad", "NOTSET")
+    window, mode = window_of(node, weight.shape[2:]), node.attribute("auto_pad", "NOTSET")
     full = np.subtract(size, 1) * window.stride + window.extent
     longest = full + node.attribute("output_padding", (0, 0))
     pads = node.attribute("pads", (0, 0, 0, 0))
     before, wanted = np.array(pads[:2]), longest - pads[:2] - pads[2:]
-    if (given := node.attribute("output_shape")) or mode in _SAME:
+    if (given := node.attribute("output_shape")) or mode in SAME:
         wanted = np.array(given[-2:]) if given else np.multiply(size, window.stride)
         total = np.maximum(longest - wanted, 0)
         before = total // 2 if mode == "SAME_UPPER" else total - total // 2
     missing = wanted - (full - 2 * before)
     if (missing >= np.maximum(window.stride, window.dilation)).any() or (full <= 2 * before).any():
-        raise NoTorchForm(f"with an output of {wanted.tolist()}")
+        raise UnknownForm(f"with an output of {wanted.tolist()}")
     outputs = weight.shape[1] * groups
-    geometry = (window.kernel, window.stride, _pair(before), _pair(np.maximum(missing, 0)))
+    geometry = (window.kernel, window.stride, as_pair(before), as_pair(np.maximum(missing, 0)))
     layer = nn.ConvTranspose2d(len(weight), outputs, *geometry, groups, dilation=window.dilation, device="meta")
     with_weights(node, layer, weight, node.constant(2), outputs)
-    rows, columns = _pair(wanted)
+    rows, columns = as_pair(wanted)
     node.shapes = [(node.shape[0], outputs, rows, columns)]
     return layer if (missing >= 0).all() else nn.Sequential(layer, Call(itemgetter((..., slice(rows), slice(columns)))))
 
@@ -63,9 +61,9 @@ def average_pool(node: Node) -> nn.Module:
     window, after = _pool_window(node)
     counts_padding = bool(node.attribute("count_include_pad", 0))
     if window.dilation != (1, 1):
-        raise NoTorchForm(f"with dilations = {list(window.dilation)}")
+        raise UnknownForm(f"with dilations = {list(window.dilation)}")
     if counts_padding and after != window.padding and (_shortfall(node, window, after) != 1).any():
-        raise NoTorchForm("that counts uneven padding")
+        raise UnknownForm("that counts uneven padding")
     if window.padding == (0, 0) == after and window.rounding == "floor" and (border := _zero_border(node)):
         pad = node.operands[0].producer
         if pad and all(2 * width <= side for width, side in zip(border, window.kernel, strict=True)):
@@ -80,7 +78,7 @@ def corrected_average(node: Node) -> nn.Module | None:
         return None
     try:
         window, after = _pool_window(pool)
-    except NoTorchForm:
+    except UnknownForm:
         return None
     shortfall = _shortfall(pool, window, after)
     is_correction = factor.shape == shortfall.shape and (shortfall != 1).any() and np.allclose(factor, shortfall, 1e-6)
@@ -112,58 +110,24 @@ def _zero_border(node: Node) -> Pair | None:
         return None
     pads = pad.setting("pads", 1)
     is_even = len(pads) == 8 and pads[:4] == pads[4:] and pads[:2] == [0, 0] and min(pads) >= 0
-    return _pair(pads[2:4]) if is_even and pad.constant(3) is None and not np.any(pad.setting("value", 2)) else None
+    return as_pair(pads[2:4]) if is_even and pad.constant(3) is None and not np.any(pad.setting("value", 2)) else None
 
 
 def _pool_window(node: Node) -> tuple[Window, Pair]:
     """The window of torch's that visits the same places, and ONNX's padding at the far edges."""
     size = node.map_size()
-    window = _window(node, node.attribute("kernel_shape"))
-    before, after = _pads(node, window, size)
+    window = window_of(node, node.attribute("kernel_shape"))
+    before, after = pads_of(node, window, size)
     rounds_up = node.attribute("ceil_mode", 0) and node.attribute("auto_pad", "NOTSET") == "NOTSET"
     travel = np.add(size, before) + after - window.extent
     counts = (-(-travel // window.stride) if rounds_up else travel // window.stride) + 1
     if rounds_up:  # ONNX's shape rule keeps a window that starts in the padding before opset 22; no runtime does
         counts -= (counts - 1) * window.stride >= np.add(size, before)
-    node.shapes = [(*node.shape[:2], *_pair(counts))]
+    node.shapes = [(*node.shape[:2], *as_pair(counts))]
     if (2 * np.array(before) <= window.kernel).all():
         for rounding in ("floor", "ceil"):
             candidate = replace(window, padding=before, rounding=rounding)
             fits = rounding == "ceil" or (np.add(size, before) + before >= window.extent).all()
-            if fits and candidate.output_size(size) == _pair(counts):
+            if fits and candidate.output_size(size) == as_pair(counts):
                 return candidate, after
-    raise NoTorchForm(f"with pads = {[*before, *after]}")
-
-
-def _filter(node: Node) -> np.ndarray:
-    weight = node.constant(1)
-    if weight is None or weight.ndim != 4 or not weight.size or node.attribute("group", 1) < 1:
-        raise node.invalid("it needs weights with four axes, and at least one group")
-    if tuple(node.attribute("kernel_shape", weight.shape[2:])) != weight.shape[2:]:
-        raise node.invalid("its kernel_shape is not that of its weights")
-    return weight
-
-
-def _window(node: Node, kernel: Any) -> Window:
-    node.require("auto_pad", "NOTSET", "VALID", *_SAME)
-    if min(node.attribute("pads", [0])) < 0:
-        raise node.invalid("its pads are negative")
-    if node.attribute("auto_pad", "NOTSET") != "NOTSET" and any(node.attribute("pads", [])):
-        raise node.invalid("it has both auto_pad and pads")
-    stride, dilation = (_pair(node.attribute(name, (1, 1))) for name in ("strides", "dilations"))
-    return Window(_pair(kernel), stride, dilation=dilation)
-
-
-def _pads(node: Node, window: Window, size: Pair) -> tuple[Pair, Pair]:
-    """Top and left, then bottom and right."""
-    mode, pads = node.attribute("auto_pad"), node.attribute("pads", (0, 0, 0, 0))
-    if mode not in _SAME:
-        return _pair(pads[:2]), _pair(pads[2:])
-    total = np.maximum(np.subtract(size, 1) // window.stride * window.stride + window.extent - size, 0)
-    less, more = _pair(total // 2), _pair(total - total // 2)
-    return (less, more) if mode == "SAME_UPPER" else (more, less)
-
-
-def _pair(values: Any) -> Pair:
-    first, second = map(int, values)
-    return first, second
+    raise UnknownForm(f"with pads = {[*before, *after]}")

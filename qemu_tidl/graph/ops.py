@@ -6,7 +6,7 @@ from math import prod
 from typing import Literal
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.graph.window import Pair, Window
+from qemu_tidl.graph.window import Borders, Pair, Window
 
 Shape = tuple[int, int, int]
 """Channels, height, width. A flat tensor of n values is (1, 1, n)."""
@@ -16,6 +16,12 @@ PoolKind = Literal["max", "average"]
 
 def shape_text(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
+
+
+def as_shape(dimensions: Sequence[int]) -> Shape:
+    """For any number of axes. Those in front of the last two all count as channels."""
+    *leading, height, width = 1, 1, *dimensions
+    return prod(leading), height, width
 
 
 def _require(condition: bool, inputs: Sequence[Shape], needs: str) -> None:
@@ -160,8 +166,14 @@ class GlobalPool(Op):
 @dataclass(frozen=True)
 class Eltwise(Op):
     kind: Literal["sum", "max", "product"]
+    broadcasts: bool = False
+    """Whether an axis of length 1 repeats to fit the other input."""
 
     def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
+        if self.broadcasts and len(inputs) == 2:
+            axes = list(zip(*inputs, strict=True))
+            _require(all(a == b or 1 in (a, b) for a, b in axes), inputs, "two shapes that broadcast")
+            return (as_shape([max(sizes) for sizes in axes]),)
         _require(len(inputs) == 2 and inputs[0] == inputs[1], inputs, "two inputs of one shape")
         return (inputs[0],)
 
@@ -263,6 +275,90 @@ class Detection(Op):
         return ((1, 1, 28 * self.keep_top_k),)
 
 
+# The ops below exist only in networks that TIDL-RT's compiler has made, never in a model.
+
+
+@dataclass(frozen=True)
+class Gemm(Dense):
+    pass
+
+
+@dataclass(frozen=True)
+class MatMul(Dense):
+    """On each row. A second input, if there is one, is the constant that holds its weights."""
+
+    def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
+        _require(bool(inputs) and inputs[0][2] == self.in_features, inputs, f"rows of {self.in_features}")
+        return ((*inputs[0][:2], self.out_features),)
+
+
+@dataclass(frozen=True)
+class Constant(Op):
+    shape: Shape
+
+    def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
+        return (self.shape,)
+
+
+@dataclass(frozen=True)
+class LeakyTable(Op):
+    """A LeakyReLU that looks each output up."""
+
+    slope: float
+
+
+@dataclass(frozen=True)
+class Copy(Op):
+    passes_zero_point: bool = False
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    shape: Shape
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        _require(prod(shape) == prod(self.shape), [shape], f"{prod(self.shape)} values")
+        return self.shape
+
+
+@dataclass(frozen=True)
+class Transpose(Op):
+    dimensions: tuple[int, ...]
+    """Of its input."""
+    order: tuple[int, ...]
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        _require(shape == as_shape(self.dimensions), [shape], shape_text(self.dimensions))
+        return as_shape([self.dimensions[axis] for axis in self.order])
+
+
+@dataclass(frozen=True)
+class Part(Op):
+    """A range along one axis of the shape."""
+
+    axis: int
+    start: int
+    stop: int
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        _require(0 <= self.start < self.stop <= shape[self.axis], [shape], f"room for {self.start}:{self.stop}")
+        return as_shape([self.stop - self.start if axis == self.axis else n for axis, n in enumerate(shape)])
+
+    def __str__(self) -> str:
+        return f"Slice {'CHW'[self.axis]} {self.start}:{self.stop}"
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """With zeros."""
+
+    borders: Borders
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        _require(min(self.borders) >= 0, [shape], "no negative padding")
+        return shape[0], shape[1] + sum(self.borders[2:]), shape[2] + sum(self.borders[:2])
+
+
 # The ops below exist only in graphs captured from a model, never on a device.
 
 
@@ -288,10 +384,14 @@ class Opaque(Op):
 
 @dataclass(frozen=True)
 class Unsupported(Opaque):
-    """Something that no device does, kept so that one report can list every such place."""
+    """Something that no device does, or that is not emulated. It is kept so that one report can list them all."""
 
     problem: str
     fix: str
+
+
+def is_eltwise(op: Op, kind: str) -> bool:
+    return isinstance(op, Eltwise) and op.kind == kind
 
 
 def accumulates(op: Op) -> bool:

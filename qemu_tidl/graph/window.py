@@ -1,6 +1,6 @@
 """The sliding window of a convolution or a pool."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -30,9 +30,11 @@ class Window:
     rounding: Rounding = "floor"
     centred: bool = False
     """Place padded windows as TensorFlow's SAME does, not from the top left."""
+    extra: Pair = (0, 0)
+    """How much more padding there is below and to the right than `padding`. It may be negative."""
 
     def __post_init__(self) -> None:
-        if min(*self.kernel, *self.stride, *self.dilation) < 1 or min(self.padding) < 0:
+        if min(*self.kernel, *self.stride, *self.dilation) < 1 or min(*self.padding, *self.far_padding) < 0:
             raise TidlError(
                 f"kernel {self.kernel}, stride {self.stride} and dilation {self.dilation} must be positive, "
                 f"and padding {self.padding} not negative"
@@ -41,6 +43,26 @@ class Window:
     @property
     def extent(self) -> Pair:
         return self.dilation[0] * (self.kernel[0] - 1) + 1, self.dilation[1] * (self.kernel[1] - 1) + 1
+
+    @property
+    def far_padding(self) -> Pair:
+        """Below and to the right."""
+        return self.padding[0] + self.extra[0], self.padding[1] + self.extra[1]
+
+    @property
+    def is_even(self) -> bool:
+        return self.extra == (0, 0)
+
+    def padded(self, borders: Borders) -> "Window":
+        """With this padding in place of its own."""
+        left, right, top, bottom = borders
+        return replace(self, padding=(top, left), extra=(bottom - top, right - left))
+
+    def evened(self) -> tuple["Window", Borders]:
+        """For kernels that pad both sides alike: their window, and what to add to the map beforehand."""
+        (top, left), (bottom, right) = self.padding, self.far_padding
+        rows, columns = min(top, bottom), min(left, right)
+        return self.padded((columns, columns, rows, rows)), (left - columns, right - columns, top - rows, bottom - rows)
 
     def output_size(self, size: Pair) -> Pair:
         return self._count(size, 0), self._count(size, 1)
@@ -54,17 +76,20 @@ class Window:
         lengths = []
         for axis in (0, 1):
             starts = np.arange(self._count(size, axis)) * self.stride[axis]
-            lengths.append(np.clip(size[axis] + 2 * self.padding[axis] - starts, 1, self.kernel[axis]))
+            lengths.append(np.clip(size[axis] + self._all_padding(axis) - starts, 1, self.kernel[axis]))
         return np.outer(*lengths)
+
+    def _all_padding(self, axis: int) -> int:
+        return 2 * self.padding[axis] + self.extra[axis]
 
     def _count(self, size: Pair, axis: int) -> int:
         stride, padding = self.stride[axis], self.padding[axis]
-        travel = size[axis] + 2 * padding - self.extent[axis]
+        travel = size[axis] + self._all_padding(axis) - self.extent[axis]
         count = (travel if self.rounding == "floor" else travel + stride - 1) // stride + 1
         if self.rounding == "ceil" and (count - 1) * stride >= size[axis] + padding:
             count -= 1
         if count < 1:
-            least = [extent - 2 * pad for extent, pad in zip(self.extent, self.padding, strict=True)]
+            least = [self.extent[axis] - self._all_padding(axis) for axis in (0, 1)]
             raise TidlError(f"got a {size[0]}x{size[1]} map, needs at least {least[0]}x{least[1]}")
         return count
 
@@ -73,13 +98,15 @@ class Window:
         before = self.padding[axis]
         if self.centred and before:
             before = max(needed, 0) // 2
-        return before, max(needed - before, min(before, self.padding[axis]))
+        return before, max(needed - before, min(before, self.padding[axis]) + self.extra[axis])
 
     def __str__(self) -> str:
-        extras = {"stride": self.stride, "pad": self.padding, "dilation": self.dilation}
+        sides = zip(self.padding, self.far_padding, strict=True)
+        pads = [near if near == far else f"{near}+{far}" for near, far in sides]
+        settings = {"stride": self.stride, "pad": pads, "dilation": self.dilation}
         shown = [
             f"{name} {h}" if h == w else f"{name} {h}x{w}"
-            for name, (h, w) in extras.items()
+            for name, (h, w) in settings.items()
             if (h, w) != ((0, 0) if name == "pad" else (1, 1))
         ]
         return " ".join([f"{self.kernel[0]}x{self.kernel[1]}", *shown])

@@ -1,13 +1,16 @@
 """What calibration and pruning put between a layer's float parameters and its quantizer."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.arrays import handy
 from qemu_tidl.graph import ops
-from qemu_tidl.nn.folding import Folded
+from qemu_tidl.graph.graph import Layer
+from qemu_tidl.nn.folding import Folded, Transform
 from qemu_tidl.targets.base import Parameters
 
 _NAMES = ("input_gain", "output_gain", "weight_shift", "bias_shift", "keep")
@@ -31,6 +34,24 @@ class Adjustments(nn.Module):
         super().__init__()
         for name in _NAMES:
             self.register_buffer(name, None)
+
+    @property
+    def is_adjusted(self) -> bool:
+        return any(self._buffers[name] is not None for name in _NAMES)
+
+    def fit(self, layer: Layer, upgrade: Transform | None) -> None:
+        """Bring a checkpoint's corrections to the shape that the layer's weights have on this target."""
+        for name in ("weight_shift", "keep"):
+            stored = self._buffers[name]
+            if stored is not None and isinstance(layer.op, ops.Weighted) and stored.shape != layer.op.weight_shape:
+                with torch.inference_mode(False), suppress(RuntimeError):
+                    stored = upgrade(stored.clone()) if upgrade else stored
+                if stored.shape != layer.op.weight_shape:
+                    raise TidlError(
+                        f"Layer '{layer.name}' was calibrated or pruned for another target or input size, where its "
+                        "kernel has another size. Load the float weights, and calibrate or prune again."
+                    )
+                self._buffers[name] = stored
 
     def pruned(self, weight: Tensor) -> Tensor:
         return weight if self.keep is None else weight * self.keep

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph import ops
+from qemu_tidl.graph.forms import Form
 from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.nn.boundary import Input
 from qemu_tidl.nn.carrier import Carrier
@@ -86,20 +87,33 @@ class DeviceModule(nn.Module):
     def _layer(self, op: ops.Op) -> Layer:
         return Layer(self.name, op, activation=self.activation, pool=self.merged_pool, sources=self.sources)
 
-    def _helper(self, role: str, op: ops.Op, x: FixedTensor, source: Source, span: Span | None = None) -> FixedTensor:
-        """Run a layer that only copies values, and so needs no state: its range follows its input's."""
+    def _helper(
+        self, role: str, op: ops.Op, inputs: Sequence[FixedTensor], source: Source, span: Span | None = None
+    ) -> FixedTensor:
+        """Run a layer that needs no state, since its range follows its input's."""
         stage = self._helpers.get(role) or self._helpers.setdefault(role, Stage(ranged=False))
         stage.training = self.training
         # ReLU keeps an unsigned tensor unsigned, and so keeps its eighth bit.
-        keeps_sign = (span[0] < 0 if span else x.format.signed) or isinstance(op, ops.Deconv)
-        activation = Activation.NONE if keeps_sign else Activation.RELU
-        return stage.run(Layer(f"{self.name}.{role}", op, activation=activation), [x], source, span)[0]
+        keeps_sign = (span[0] < 0 if span else inputs[0].format.signed) or not isinstance(op, ops.Conv | ops.Scale)
+        activation = (
+            Activation.PRELU if source.slope is not None else Activation.NONE if keeps_sign else Activation.RELU
+        )
+        return stage.run(Layer(f"{self.name}.{role}", op, activation=activation), inputs, source, span)[0]
+
+    def run_form(self, form: Form, own: int, x: FixedTensor, source: Source) -> FixedTensor:
+        """The piece at index `own` is the module's own layer, with its range and with `source`."""
+        for index, (op, _) in enumerate(form):
+            if index == own:
+                (x,) = self.stage.run(self._layer(op), [x], source)
+            else:
+                x = self._helper(f"part{index}", op, [x], Source())
+        return x
 
     def _converted(self, op: ops.Op, inputs: Sequence[FixedTensor]) -> list[FixedTensor]:
         """The inputs, each requantized first if the device cannot join it as it is."""
         spans = inputs[0].target.conversions(op, [x.format for x in inputs])
         return [
-            x if span is None else self._helper(f"convert{index}", ops.Scale(x.frame_shape[0]), x, Source(), span)
+            x if span is None else self._helper(f"convert{index}", ops.Scale(x.frame_shape[0]), [x], Source(), span)
             for index, (x, span) in enumerate(zip(inputs, spans, strict=True))
         ]
 

@@ -114,6 +114,7 @@ class Output(nn.Module):
 
 
 def leave(fixed: FixedTensor) -> Tensor:
+    real = fixed.real()
     if tape := active_tape.get():
-        tape.exits.append(fixed)
-    return fixed.real()
+        tape.exits.append((fixed, real))
+    return real

@@ -1,40 +1,27 @@
 """Convolution and deconvolution, alone and merged with what follows them."""
 
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.arrays import swap_channel_axes
-from qemu_tidl.graph import ops
+from qemu_tidl.graph import forms, ops
 from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.graph.window import Borders, Pair, Window
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.carrier import pair
 from qemu_tidl.nn.fixed_tensor import FixedTensor
-from qemu_tidl.nn.folding import Norm, Source
+from qemu_tidl.nn.folding import Norm, Source, Transform
 from qemu_tidl.nn.stage import Stage
+from qemu_tidl.targets.base import Target
 
 UPSAMPLING_WINDOW = Window((4, 4), (2, 2), (1, 1))
 """The one deconvolution that TI's files show."""
-
-
-def evenly_padded(kernel: Pair, borders: Borders, dilation: Pair = (1, 1)) -> tuple[Pair, Pair, Borders] | None:
-    """Devices pad both sides alike. Returns the kernel, the padding, and the zero taps that make up for it."""
-    left, right, top, bottom = borders
-    rows, columns = max(top, bottom, 0), max(left, right, 0)
-    gaps = (
-        (columns - left, dilation[1]),
-        (columns - right, dilation[1]),
-        (rows - top, dilation[0]),
-        (rows - bottom, dilation[0]),
-    )
-    if any(gap % step for gap, step in gaps):
-        return None
-    a, b, c, d = (gap // step for gap, step in gaps)
-    return (kernel[0] + c + d, kernel[1] + a + b), (rows, columns), (a, b, c, d)
 
 
 def spread(weight: Tensor, taps: Borders) -> Tensor:
@@ -54,17 +41,40 @@ class Conv2d(DeviceModule, nn.Conv2d):
     def widen_borders(self, extra: Borders) -> None:
         """Take over the zero padding that the model applies before this layer."""
         a, b, c, d = (own + more for own, more in zip(self._reversed_padding_repeated_twice, extra, strict=True))
-        even = evenly_padded(pair(self.kernel_size), (a, b, c, d), pair(self.dilation))
-        if even is None:
+        window = Window(pair(self.kernel_size), pair(self.stride), dilation=pair(self.dilation))
+        self._unpadded, self._borders = ops.Conv(self.in_channels, self.out_channels, window, self.groups), (a, b, c, d)
+        if not (even := forms.evenly_padded(self._unpadded, self._borders)):
             raise self._refuse("its padding is uneven and its kernel dilated", "Pad both sides alike")
-        kernel, padding, taps = even
-        window = Window(kernel, pair(self.stride), padding, pair(self.dilation))
-        self.op = ops.Conv(self.in_channels, self.out_channels, window, self.groups)
-        self._arrange = partial(spread, taps=taps) if any(taps) else None
+        self.op = even.op
 
     def compute(self, x: FixedTensor) -> FixedTensor:
-        source = Source(self.weight, self.bias, self.steps, arrange=self._arrange)
-        return self.stage.run(self._layer(self.op), [x], source)[0]
+        return _convolved(self, self._unpadded, self._borders, x, Source(self.weight, self.bias, self.steps))
+
+
+def _convolved(module: DeviceModule, op: ops.Conv, borders: Borders, x: FixedTensor, source: Source) -> FixedTensor:
+    """In a form that the target has. If it has none, `prepare` and `export` refuse the evenly padded one."""
+    form, even = _conv_form(x.target, op, borders, x.frame_shape)
+    taps = form[0].taps
+    if any(taps):
+        source = replace(source, arrange=partial(_spread_after, source.arrange, taps))
+    if taps != even.taps:
+        a, b, c, d = (new - old for new, old in zip(taps, even.taps, strict=True))
+        source = replace(source, upgrade=partial(spread, taps=(a, b, c, d)))
+    return module.run_form(form, 0, x, source)
+
+
+@lru_cache(maxsize=4096)
+def _conv_form(target: Target, op: ops.Conv, borders: Borders, shape: ops.Shape) -> tuple[forms.Form, forms.Piece]:
+    even = forms.evenly_padded(op, borders)
+    assert even
+    try:
+        return forms.conv_form(op, borders, shape, target.supports) or (even,), even
+    except TidlError:  # the layer itself says that the map does not fit it
+        return (even,), even
+
+
+def _spread_after(arrange: Transform | None, taps: Borders, weight: Tensor) -> Tensor:
+    return spread(arrange(weight) if arrange else weight, taps)
 
 
 class ConvTranspose2d(DeviceModule, nn.ConvTranspose2d):
@@ -95,14 +105,17 @@ class ConvTranspose2d(DeviceModule, nn.ConvTranspose2d):
         return ops.Deconv(self.in_channels, self.out_channels, window, self.groups)
 
     def compute(self, x: FixedTensor) -> FixedTensor:
-        op, (below, beside) = self.op, pair(self.output_padding)
-        if not x.target.supports(op) and op.window.stride in ((1, 1), (2, 2)) and op.window.dilation == (1, 1):
-            return self._as_convolution(x, op)
-        arrange = partial(_deconv_weight, groups=self.groups, taps=(0, beside, 0, below))
+        op, (below, beside), shape = self.op, pair(self.output_padding), x.frame_shape
+        source = Source(self.weight, arrange=partial(_deconv_weight, groups=self.groups, taps=(0, beside, 0, below)))
+        if not x.target.supports(op, shape):
+            if x.target.supports(replace(op, groups=1), shape):
+                op, source = replace(op, groups=1), _ungrouped(source, op.groups)
+            elif op.window.stride in ((1, 1), (2, 2)) and op.window.dilation == (1, 1):
+                return self._as_convolution(x, op)
         has_extras = self.bias is not None or bool(self.steps) or self.activation is not Activation.NONE
         if not x.target.needs_tail(op, has_extras):
-            return self.stage.run(self._layer(op), [x], Source(self.weight, self.bias, self.steps, arrange=arrange))[0]
-        bare = self.bare.run(Layer(self.name, op, sources=self.sources[:1]), [x], Source(self.weight, arrange=arrange))
+            return self.stage.run(self._layer(op), [x], replace(source, bias=self.bias, steps=self.steps))[0]
+        bare = self.bare.run(Layer(self.name, op, sources=self.sources[:1]), [x], source)
         tail = Layer(
             f"{self.name}.scale", ops.Scale(self.out_channels), activation=self.activation, sources=self.sources
         )
@@ -114,13 +127,14 @@ class ConvTranspose2d(DeviceModule, nn.ConvTranspose2d):
         bottom, right = top + window.kernel[0] - rows, left + window.kernel[1] - columns
         if window.stride == (2, 2):
             spacing = ops.Deconv(self.in_channels, self.in_channels, UPSAMPLING_WINDOW, self.in_channels)
-            x = self._helper("spread", spacing, x, Source(arrange=partial(only_taps, rows=(1, 2), columns=(1, 2))))
+            source = Source(arrange=partial(only_taps, rows=(1, 2), columns=(1, 2)))
+            if not x.target.supports(spacing, x.frame_shape):
+                spacing, source = replace(spacing, groups=1), Source(arrange=_spacing_between_channels)
+            x = self._helper("spread", spacing, [x], source)
             bottom, right = bottom - 1, right - 1  # that layer ends on a row and a column of zeros
-        even = evenly_padded((rows, columns), (left, right, top, bottom))
-        assert even
-        conv = ops.Conv(self.in_channels, self.out_channels, Window(even[0], padding=even[1]), self.groups)
-        arrange = partial(_flipped_weight, groups=self.groups, taps=even[2])
-        return self.stage.run(self._layer(conv), [x], Source(self.weight, self.bias, self.steps, arrange=arrange))[0]
+        conv = ops.Conv(self.in_channels, self.out_channels, Window((rows, columns)), self.groups)
+        source = Source(self.weight, self.bias, self.steps, arrange=partial(_flipped_weight, groups=self.groups))
+        return _convolved(self, conv, (left, right, top, bottom), x, source)
 
 
 def only_taps(ones: Tensor, rows: Pair, columns: Pair) -> Tensor:
@@ -134,8 +148,24 @@ def _deconv_weight(weight: Tensor, groups: int, taps: Borders) -> Tensor:
     return spread(swap_channel_axes(weight, groups), taps)
 
 
-def _flipped_weight(weight: Tensor, groups: int, taps: Borders) -> Tensor:
-    return _deconv_weight(weight.flip(2, 3), groups, taps)
+def _flipped_weight(weight: Tensor, groups: int) -> Tensor:
+    return swap_channel_axes(weight.flip(2, 3), groups)
+
+
+def _ungrouped(source: Source, groups: int) -> Source:
+    """With one group, and zeros between the channels of different ones."""
+
+    def dense(weight: Tensor) -> Tensor:
+        own = torch.eye(groups, dtype=weight.dtype, device=weight.device).repeat_interleave(len(weight) // groups, 0)
+        return (weight[:, None] * own[..., None, None, None]).flatten(1, 2)
+
+    return replace(
+        source, arrange=lambda weight: dense(source.arrange(weight) if source.arrange else weight), upgrade=dense
+    )
+
+
+def _spacing_between_channels(ones: Tensor) -> Tensor:
+    return only_taps(ones, (1, 2), (1, 2)) * torch.eye(len(ones), device=ones.device)[..., None, None]
 
 
 class _WithBatchNorm(DeviceModule):

@@ -18,7 +18,7 @@ from qemu_tidl.graph import ops
 from qemu_tidl.nn.fixed_tensor import FixedTensor
 from qemu_tidl.nn.folding import Folded, Transform, along_outputs
 from qemu_tidl.runtime.operations import linear, per_channel
-from qemu_tidl.runtime.weights import geometry_of
+from qemu_tidl.runtime.weights import evened, geometry_of
 
 # What int8 costs, counted in the products whose saving pays for it: at all, to pack a weight, to cast an input.
 _CALL_COST, _WEIGHT_COST, _INPUT_COST = 100e6, 300, 40
@@ -74,10 +74,12 @@ def device_sums(
 
     Their gradient includes the output's `gain`, which costs a pass over the weights and not one over the outputs.
     """
+    op, padded = evened(op, x.format.zero_point)
     format, in_bytes, codes = x.format, _in_bytes(op, x, codes), _channels_last(codes)
     rows, slopes = along_outputs(gain, codes), _Slopes.of(folded, format, scale * gain)
 
     def convolve(values: Tensor) -> Tensor:
+        values = padded(values)
         real, sums = centred(values, format), in_bytes(values)
         if sums is None:
             sums = linear(op, real.detach(), codes, bias)
@@ -90,11 +92,13 @@ def device_sums(
 
 def real_sums(op: ops.Conv, x: FixedTensor, unfolded: Folded, codes: Tensor, inverse: Tensor, whole: bool) -> Transform:
     """To the float layer's sums, were its weights `codes` times each channel's `inverse`. It uses `codes` up."""
+    op, padded = evened(op, x.format.zero_point)
     format, in_bytes = x.format, _in_bytes(op, x, codes, whole)
     weight, slopes = _channels_last(codes).mul_(along_outputs(inverse, codes)), _Slopes.of(unfolded, format, 1.0)
     bias = None if unfolded.bias is None else unfolded.bias.detach()
 
     def convolve(values: Tensor) -> Tensor:
+        values = padded(values)
         real, sums = centred(values, format), in_bytes(values)
         if sums is None:
             sums = linear(op, real.detach(), weight, bias)

@@ -143,6 +143,8 @@ class Source:
     slope: Tensor | float | None = None
     arrange: Callable[[Tensor], Tensor] | None = None
     """From the module's weight to the op's."""
+    upgrade: Transform | None = None
+    """To the op's weight from that of the layer's plain form, which checkpoints of format 1 hold corrections for."""
 
     @property
     def live(self) -> bool:

@@ -6,6 +6,7 @@ from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.fixed_tensor import FixedTensor
+from qemu_tidl.nn.folding import Source
 from qemu_tidl.nn.stage import Stage
 
 
@@ -65,4 +66,9 @@ class Concat(DeviceModule):
         if self.dim % rank == 0:
             raise self._refuse("it joins along the batch", "The device runs one frame at a time: join channels")
         op = ops.Concat(2 if rank == 2 else self.dim % rank - 1)
-        return self.stage.run(self._layer(op), self._converted(op, inputs))[0]
+        parts, most = self._converted(op, inputs), inputs[0].target.most_joined
+        while len(parts) > most:
+            first, parts = parts[: int(most)], parts[int(most) :]
+            lows, highs = zip(*(x.format.span for x in first), strict=True)
+            parts.insert(0, self._helper(f"part{len(parts)}", op, first, Source(), (min(lows), max(highs))))
+        return self.stage.run(self._layer(op), parts)[0]

@@ -1,14 +1,20 @@
 """Max and average pooling."""
 
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from qemu_tidl.graph import ops
-from qemu_tidl.graph.window import Pair, Window
+from qemu_tidl.errors import TidlError
+from qemu_tidl.graph import forms, ops
+from qemu_tidl.graph.window import Borders, Pair, Window
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.carrier import max_pool_window, pair
+from qemu_tidl.nn.conv import only_taps
 from qemu_tidl.nn.fixed_tensor import FixedTensor
+from qemu_tidl.nn.folding import Source
+from qemu_tidl.targets.base import Target
 
 
 class Pooling(DeviceModule):
@@ -25,7 +31,26 @@ class Pooling(DeviceModule):
     def compute(self, x: FixedTensor) -> FixedTensor:
         if x.rank != 4:
             raise self._refuse(f"it got {ops.shape_text(x.shape)}, and needs N x C x H x W", "Pool before flattening")
-        return self.stage.run(self._layer(self.op(x.frame_shape[1:])), [x])[0]
+        form = _pool_form(x.target, self.op(x.frame_shape[1:]), x.frame_shape)
+        own = max((index for index, piece in enumerate(form) if ops.accumulates(piece.op)), default=len(form) - 1)
+        is_filter = form and isinstance(form[own].op, ops.Conv)
+        return self.run_form(form, own, x, Source(arrange=partial(_mean_kernel, form[own].taps) if is_filter else None))
+
+
+@lru_cache(maxsize=1024)
+def _pool_form(target: Target, op: ops.Pool | ops.GlobalPool, shape: ops.Shape) -> forms.Form:
+    """If the target has none, `prepare` and `export` refuse the pool as it is."""
+    with suppress(TidlError):  # the layer itself says that the map does not fit it
+        op.output_shapes([shape])
+        if not target.supports(op, shape) and (form := forms.pool_form(op, shape, target.supports)) is not None:
+            return form
+    return (forms.Piece(op),)
+
+
+def _mean_kernel(taps: Borders, ones: Tensor) -> Tensor:
+    left, right, top, bottom = taps
+    rows, columns = (top, ones.shape[2] - bottom), (left, ones.shape[3] - right)
+    return only_taps(ones, rows, columns) / ((rows[1] - top) * (columns[1] - left))
 
 
 class MaxPool2d(Pooling, nn.MaxPool2d):

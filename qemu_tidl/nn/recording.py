@@ -34,6 +34,10 @@ class Recording:
     """For each input of the graph, the stages that quantize it."""
     result: Any
     """What the model returned."""
+    entered: dict[int, int]
+    """For each of the model's arguments that the device reads as it is, by position: its data id."""
+    returned: dict[int, int]
+    """The same for each leaf of `result` that is an output of the device."""
 
     @property
     def device(self) -> torch.device:
@@ -129,7 +133,7 @@ def _outputs(tape: Tape, result: Any) -> list[int]:
             f"The model returns a tensor that {cause} computed in float, outside qt.nn. Use the qt.nn layer for "
             "it, pass the model through qt.prepare, or put qt.nn.Output in front of code meant for the host."
         )
-    return list(dict.fromkeys(fixed.data_id for fixed in [*tape.exits, *carried]))
+    return list(dict.fromkeys(fixed.data_id for fixed in [*(fixed for fixed, _ in tape.exits), *carried]))
 
 
 def _finished(tape: Tape, outputs: list[int], result: Any) -> Recording:
@@ -155,9 +159,12 @@ def _finished(tape: Tape, outputs: list[int], result: Any) -> Recording:
         if isinstance(call.stage, Input) and data_id in numbers:
             inputs.setdefault(numbers[data_id], []).append(call.stage)
     graph = Graph(tuple(call.layer for call in calls), tuple(numbers[data_id] for data_id in outputs))
-    return Recording(
-        targets.pop(), graph, tuple(calls), {new: tape.tensors[old] for old, new in numbers.items()}, inputs, result
-    )
+    entered = {position[id(x)]: numbers[old] for old, x in tape.entries.items() if id(x) in position and old in numbers}
+    exits = {id(real): fixed for fixed, real in tape.exits}
+    leaves = (leaf.fixed if isinstance(leaf, Carrier) else exits.get(id(leaf)) for leaf in tree_leaves(result))
+    returned = {index: numbers[twins.get(x.data_id, x.data_id)] for index, x in enumerate(leaves) if x}
+    tensors = {new: tape.tensors[old] for old, new in numbers.items()}
+    return Recording(targets.pop(), graph, tuple(calls), tensors, inputs, result, entered, returned)
 
 
 def _twin_inputs(tape: Tape) -> dict[int, int]:

@@ -59,7 +59,7 @@ class Crop(DeviceModule):
         op, channels = self.op(x.frame_shape[1:]), x.frame_shape[0]
         layer = self._layer(op)
         layer.output_shapes([x.frame_shape])
-        if x.target.supports(op):
+        if x.target.supports(op, x.frame_shape):
             return self.stage.run(layer, [x])[0]
         (top, left), count = op.offset, 0
         while x.frame_shape[1:] != op.size:
@@ -69,7 +69,7 @@ class Crop(DeviceModule):
             row, column = min(top, rows), min(left, columns)
             conv = ops.Conv(channels, channels, Window((rows + 1, columns + 1)), channels)
             tap = partial(only_taps, rows=(row, row + 1), columns=(column, column + 1))
-            x = self._helper(f"part{count}", conv, x, Source(arrange=tap))
+            x = self._helper(f"part{count}", conv, [x], Source(arrange=tap))
             top, left, count = top - row, left - column, count + 1
         return x
 
@@ -94,12 +94,14 @@ class Upsample(DeviceModule, nn.Upsample):
 
     def compute(self, x: FixedTensor) -> FixedTensor:
         op, channels = self.op(x.frame_shape[1:]), x.frame_shape[0]
-        if op.factor > 1 and (x.target.supports(op) or op.mode != "nearest" or op.factor.bit_count() != 1):
+        if op.factor > 1 and (
+            x.target.supports(op, x.frame_shape) or op.mode != "nearest" or op.factor.bit_count() != 1
+        ):
             return self.stage.run(self._layer(op), [x])[0]
         doubling = ops.Deconv(channels, channels, UPSAMPLING_WINDOW, channels)
         for count in range(op.factor.bit_length() - 1):
             x = self._helper(
-                f"double{count}", doubling, x, Source(arrange=partial(only_taps, rows=(1, 3), columns=(1, 3)))
+                f"double{count}", doubling, [x], Source(arrange=partial(only_taps, rows=(1, 3), columns=(1, 3)))
             )
         return x
 

@@ -1,6 +1,7 @@
 """BatchNorm and lone activations, which the device runs as one kind of layer: a scale per channel."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,8 +22,11 @@ class Scale(DeviceModule):
         return self.merged_slope() if self.merged_slope else None
 
     def compute(self, x: FixedTensor) -> FixedTensor:
-        op = ops.Scale(self._channels() or x.frame_shape[0])
-        return self.stage.run(self._layer(op), [x], Source(steps=self.steps, slope=self.slope()))[0]
+        op, slope = ops.Scale(self._channels() or x.frame_shape[0]), self.slope()
+        if slope is None or x.target.merges_slope or not (self.steps or self.stage.is_adjusted):
+            return self.stage.run(self._layer(op), [x], Source(steps=self.steps, slope=slope))[0]
+        scaled = self.stage.run(replace(self._layer(op), activation=Activation.NONE), [x], Source(steps=self.steps))
+        return self._helper("slope", op, scaled, Source(slope=slope))
 
     def _channels(self) -> int | None:
         """How many channels its parameters are for, if they say."""

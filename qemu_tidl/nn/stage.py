@@ -65,6 +65,7 @@ class Stage(Ranged):
         tape, first, record, kernel = active_tape.get(), inputs[0], None, None
         values, whole = [x.values for x in inputs], all(x.whole for x in inputs)
         frames = [x.frame_shape for x in inputs]
+        self.fit(layer, source.upgrade)
         with without_autocast(first.values.device):
             if tape and tape.in_float:
                 layer.output_shapes(frames)
@@ -149,8 +150,8 @@ class Stage(Ranged):
         span: Span | None,
     ) -> tuple[Record, Kernel]:
         target, operands, span = self.target or inputs[0].target, [x.operand for x in inputs], span or statistics.span
-        if span is None and isinstance(layer.op, ops.Weighted):
-            span = operands[0].format.span
+        if span is None and isinstance(layer.op, ops.Weighted | ops.Pool) and parameters.slope is None:
+            span = operands[0].format.span if ops.accumulates(layer.op) else None
         with blame(f"layer '{layer.name}'"):
             record = target.quantize(layer, operands, parameters, statistics.summary, span)
             return record, target.kernel(layer, operands, record)

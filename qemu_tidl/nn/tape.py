@@ -40,8 +40,8 @@ class Tape:
     """By data id."""
     entries: dict[int, Tensor] = field(default_factory=dict)
     """For each input of the device, the real tensor that it came from."""
-    exits: list[FixedTensor] = field(default_factory=list)
-    """What `qt.nn.Output` handed to the host."""
+    exits: list[tuple[FixedTensor, Tensor]] = field(default_factory=list)
+    """What `qt.nn.Output` handed to the host, and as which real tensor."""
     arguments: Sequence[Tensor] = ()
     """What the model itself was called with."""
     last_float_op: str = ""

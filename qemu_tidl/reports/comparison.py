@@ -16,7 +16,9 @@ _MAX_ROWS = 20
 
 def show_comparison(comparison: Comparison, every_tensor: bool = False) -> None:
     say(f"A: {comparison.a}\nB: {comparison.b}")
-    rows = [tensor for tensor in comparison.tensors if every_tensor or tensor.difference or tensor.diagnosis]
+    rows = [
+        tensor for tensor in comparison.tensors if every_tensor or tensor.status in (Status.ORIGIN, Status.INHERITED)
+    ]
     if rows:
         shown = rows if every_tensor else rows[:_MAX_ROWS]
         say("")
@@ -90,6 +92,10 @@ def _caveats(comparison: Comparison) -> list[str]:
 def _verdict(comparison: Comparison) -> str:
     compared = len(comparison.tensors) - len(comparison.having(Status.MISSING))
     equal = len(comparison.having(Status.EQUAL))
+    if comparison.of_parameters:
+        if comparison.match:
+            return f"Match: every scale, weight and bias is equal in all {equal} layers."
+        return f"Mismatch: {compared - equal} of {compared} layers differ, from {_tensors(comparison.origins)} on."
     if comparison.match:
         return f"Match: {equal} of {len(comparison.tensors)} tensors were compared, and every value is equal."
     return f"Mismatch: {compared - equal} of {compared} tensors differ. Errors start at {_tensors(comparison.origins)}."

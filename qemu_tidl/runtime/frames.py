@@ -113,6 +113,8 @@ class _Slot(NamedTuple):
 
     format: Format
     ties_away: bool
+    gains: tuple[float, ...]
+    """What a converter multiplies pixels by, if they pass through one."""
     shape: tuple[int, ...]
     bare: tuple[int, ...]
     """The shape without a spare plane."""
@@ -126,7 +128,13 @@ def _integers(
     preprocessing: Preprocessing | None,
 ) -> Frames:
     slots = [
-        _Slot(kernel.output, kernel.ties_away, shape, (1, *shape[1:]) if network.has_spare_plane(i) else shape)
+        _Slot(
+            kernel.output,
+            kernel.ties_away,
+            kernel.gains,
+            shape,
+            (1, *shape[1:]) if network.has_spare_plane(i) else shape,
+        )
         for i in ids
         for shape, kernel in [(network.graph.shapes[i], network.input_kernel(i))]
     ]
@@ -139,7 +147,7 @@ def _integers(
 def _integers_in(path: Path, slots: Sequence[_Slot], count: int | None, preprocessing: Preprocessing | None) -> Frames:
     shapes = [slot.shape for slot in slots]
     if is_picture(path):
-        if preprocessing is None and any(slot.format.signed for slot in slots):
+        if preprocessing is None and any(slot.format.signed and not slot.gains for slot in slots):
             raise TidlError(
                 "the network's input is signed, so pixels need the preprocessing that it was trained with. "
                 "Give --mean and --scale, or TI's --preproc-type"
@@ -251,7 +259,9 @@ def _finite(values: np.ndarray) -> np.ndarray:
 def _quantized(values: np.ndarray, slot: _Slot, real: bool) -> np.ndarray:
     """In float32, as a prepared model quantizes its input."""
     format, levels = slot.format, values
-    if real:
+    if slot.gains:
+        levels = values.astype(np.float32) * np.float32(slot.gains[0])
+    elif real:
         levels = values.astype(np.float32) * np.float32(format.inverse_scale)
         levels = (rounded_away(levels) if slot.ties_away else levels) + format.zero_point
     return np.floor(levels + np.float32(0.5)).clip(format.low, format.high).astype(format.dtype)

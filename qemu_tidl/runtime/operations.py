@@ -29,11 +29,14 @@ def per_channel(values: Tensor) -> Tensor:
 def linear(op: ops.Op, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     match op:
         case ops.Conv(window=window):
-            x, padding = (F.pad(x, window.borders(size_of(x))), (0, 0)) if window.centred else (x, window.padding)
+            is_plain = window.is_even and not window.centred
+            x, padding = (x, window.padding) if is_plain else (F.pad(x, window.borders(size_of(x))), (0, 0))
             return F.conv2d(x, weight, bias, window.stride, padding, window.dilation, op.groups)
         case ops.Deconv(window=window):
             weight = swap_channel_axes(weight, op.groups)
             return F.conv_transpose2d(x, weight, bias, window.stride, window.padding, 0, op.groups, window.dilation)
+        case ops.MatMul():
+            return F.linear(x, weight, bias)
         case ops.Dense():
             return F.linear(x.flatten(1), weight, bias)[:, None, None]
     if x.shape[1] >= _FEW_CHANNELS or x.stride(1) != 1:
@@ -50,6 +53,7 @@ def combine(op: ops.Op, inputs: Sequence[Tensor], gains: Sequence[Any]) -> Tenso
     x = inputs[0]
     match op:
         case ops.Eltwise(kind="sum"):
+            x = torch.broadcast_tensors(*inputs)[0] if op.broadcasts else x
             return (x * gains[0]).add_(inputs[1], alpha=gains[1])
         case ops.Eltwise(kind="max"):
             return torch.maximum(x * gains[0], inputs[1] * gains[1])
@@ -73,7 +77,7 @@ def max_pool(x: Tensor, window: Window, lowest: float = -torch.inf) -> Tensor:
     height, width = window.output_size(size_of(x))
     borders = window.borders(size_of(x))
     if x.requires_grad or (x.is_floating_point() and x.device.type != "cpu"):
-        regular = window.rounding != "caffe" and not window.centred
+        regular = window.rounding != "caffe" and not window.centred and window.is_even
         if regular and all(2 * pad <= size for pad, size in zip(window.padding, window.kernel, strict=True)):
             return F.max_pool2d(x, window.kernel, window.stride, window.padding, ceil_mode=window.rounding == "ceil")
     if any(borders):
@@ -103,6 +107,17 @@ def move(op: ops.Op, x: Tensor, lowest: float = -torch.inf) -> tuple[Tensor, ...
             return (straight_through(blend.detach().floor(), blend),)
         case ops.ArgMax():
             return (argmax(x),)
+        case ops.Copy():
+            return (x,)
+        case ops.Reshape():
+            return (x.reshape(-1, *op.shape),)
+        case ops.Transpose():
+            moved = x.reshape(-1, *op.dimensions).permute(0, *(axis + 1 for axis in op.order))
+            return (moved.reshape(-1, *ops.as_shape(moved.shape[1:])),)
+        case ops.Part():
+            return (x.narrow(op.axis + 1, op.start, op.stop - op.start),)
+        case ops.Pad():
+            return (F.pad(x, op.borders),)
     assert isinstance(op, ops.Flatten)
     return (x.reshape(len(x), 1, 1, -1),)
 

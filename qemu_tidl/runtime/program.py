@@ -98,7 +98,17 @@ class Program:
             raise TidlError(
                 f"The network has {len(ids)} inputs and got {len(frames)}. Pass a list with one array each."
             )
-        return {data_id: _tensor(self.network.fit_frame(data_id, x)) for data_id, x in zip(ids, frames, strict=True)}
+        given = {data_id: _tensor(self.network.fit_frame(data_id, x)) for data_id, x in zip(ids, frames, strict=True)}
+        return given | {data_id: _tensor(values) for data_id, values in self._constants.items()}
+
+    @cached_property
+    def _constants(self) -> dict[int, Any]:
+        network = self.network
+        return {
+            layer.outputs[0]: network.target.kernel(layer, [], record).table
+            for layer, record in zip(self.graph.layers, network.records, strict=True)
+            if isinstance(layer.op, ops.Constant)
+        }
 
     def _trace(
         self, values: Mapping[int, Tensor], formats: Mapping[int, Format], saturated: Mapping[int, int]
@@ -157,11 +167,13 @@ class Stream:
             return self.program._trace(values, formats, dict.fromkeys(values, 0) | saturated)
 
 
-def load(net: PathLike, params: PathLike | None = None) -> Program:
-    """Load TI's or our net and parameter files, or with one argument an export folder."""
-    if params is None and not Path(net).is_dir():
-        raise TidlError(f"{net}: not an export folder. To load a net file, name its parameter file too.")
-    return Program(read_network(net, params))
+def load(net: PathLike, params: PathLike | None = None, *, soc: str | None = None) -> Program:
+    """Load an export folder, TIDL 1.x's net and parameter files, or TIDL-RT's net file or artifacts folder.
+
+    With `soc`, `net` is a folder with `model.onnx`, `compile_options.json` and any prototxt that those options name.
+    The program is then what TI's compiler would make of them for that SoC, under the compiler's own layer names.
+    """
+    return Program(read_network(net, params, soc=soc, to_run=True))
 
 
 def _tensor(values: np.ndarray) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.arrays import rounded_away
 from qemu_tidl.fixed.fused_stage import fused_stage
 from qemu_tidl.fixed.gradients import Mask, Observer, requantize_, requantize_to_bytes, straight_through
@@ -70,6 +71,10 @@ class Step:
                     return (self._softmax(inputs[0]).view(-1, *self.output_shapes[0]),)
                 case ops.Detection() as op:
                     return (self._detect(op, inputs),)
+                case ops.Unsupported() as op:
+                    raise TidlError(f"Layer '{self.layer.name}' cannot run: {op.problem}. {op.fix}.")
+                case ops.LeakyTable():
+                    return (torch.as_tensor(self.kernel.table)[inputs[0].long() - self.formats[0].low],)
                 case ops.ArgMax():
                     return (argmax(inputs[0], self.kernel.last_wins),)
                 case op:
@@ -196,7 +201,7 @@ class Step:
         is_capped = kernel.limits != (kernel.output.low, kernel.output.high)
 
         def run(x: Tensor) -> Tensor:
-            values = in_bytes.fused(x, fused)
+            values = in_bytes.fused(weights.padded(x), fused)
             values = values.clamp_(*kernel.limits) if is_capped else values
             pool = self.layer.pool
             return max_pool(values, pool.window) if pool and pool.kind == "max" else self._averaged(values)
@@ -238,7 +243,7 @@ class Step:
         bound = sum(peak * float(np.max(np.abs(gain))) for peak, gain in zip(peaks, self.kernel.gains, strict=True))
         if isinstance(op, ops.Pool | ops.GlobalPool):
             bound *= prod(op.window.kernel if isinstance(op, ops.Pool) else self._shapes[0][1:])
-        elif op == ops.Eltwise("product"):
+        elif ops.is_eltwise(op, "product"):
             bound = prod(peaks)
         return torch.float32 if bound + self._bias_peak < FLOAT32_EXACT else torch.float64
 

@@ -33,14 +33,16 @@ class TracedTensor:
 
 
 class Trace(Mapping[int, TracedTensor]):
-    """Tensors by data id. Indexing also takes a layer's name."""
+    """Tensors by data id. Indexing also takes a layer's name, or that of a module or node that merged into it."""
 
     def __init__(self, network: Network, tensors: dict[int, TracedTensor]) -> None:
         self.network, self._tensors = network, tensors
 
     def __getitem__(self, key: int | str) -> TracedTensor:
         if isinstance(key, str):
-            return {tensor.name: tensor for tensor in self._tensors.values()}[key]
+            layers = (layer for layer in self.network.graph.layers if layer.outputs[0] in self._tensors)
+            by_source = {source: self._tensors[layer.outputs[0]] for layer in layers for source in layer.sources}
+            return (by_source | {tensor.name: tensor for tensor in self._tensors.values()})[key]
         return self._tensors[key]
 
     def __iter__(self) -> Iterator[int]:

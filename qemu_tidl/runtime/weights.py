@@ -1,9 +1,12 @@
 """Picks the kernel that sums a layer's products."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qemu_tidl.fixed.byte_sums import ByteSum, byte_sum
@@ -13,27 +16,37 @@ from qemu_tidl.fixed.sums import FloatSum, Geometry
 from qemu_tidl.graph import ops
 from qemu_tidl.runtime.operations import linear
 
+Op = TypeVar("Op", bound=ops.Op)
+
 _LARGE_DENSE = 1 << 18  # weights; below this, reading them as float32 costs less than the int8 kernel's call
 
 
 def geometry_of(op: ops.Op) -> Geometry | None:
-    """For a convolution that a kernel can take as it is."""
+    """For a convolution that a kernel can take, once it is evened."""
     if not isinstance(op, ops.Conv) or op.window.centred:
         return None
     return Geometry(op.window.stride, op.window.padding, op.window.dilation, op.groups)
+
+
+def evened(op: Op, zero_point: int) -> tuple[Op, Callable[[Tensor], Tensor]]:
+    """The op with its padding alike on both sides, as the kernels need it, and what adds the rest to its input."""
+    if not isinstance(op, ops.Conv) or op.window.is_even:
+        return op, lambda x: x
+    window, borders = op.window.evened()
+    return replace(op, window=window), partial(F.pad, pad=borders, value=zero_point)
 
 
 class Weights:
     """A layer's integer weights, prepared once for the fastest kernel that is exact on this machine."""
 
     def __init__(self, op: ops.Op, weight: Any, format: Format) -> None:
-        self._op, self._format = op, format
+        (self._op, self.padded), self._format = evened(op, format.zero_point), format
         self._weight = torch.as_tensor(weight, dtype=torch.float32)
 
     @cached_property
     def in_bytes(self) -> ByteSum | None:
         op = self._op
-        if isinstance(op, ops.Dense) and self._weight.numel() >= _LARGE_DENSE:
+        if isinstance(op, ops.Dense) and not isinstance(op, ops.MatMul) and self._weight.numel() >= _LARGE_DENSE:
             return byte_sum(self._weight[..., None, None], Geometry((1, 1), (0, 0), (1, 1), 1), self._format)
         geometry = geometry_of(op)
         return byte_sum(self._weight, geometry, self._format) if geometry else None
@@ -51,6 +64,7 @@ class Weights:
         return FloatSum(partial(linear, self._op), weight, self._format)
 
     def sums(self, x: Tensor, bias: Tensor | None, bias_peak: float, wide: bool) -> Tensor:
+        x = self.padded(x)
         if not (x.requires_grad or self._weight.requires_grad or (bias is not None and bias.requires_grad)):
             is_dense = isinstance(self._op, ops.Dense)  # which runs as a 1x1 convolution on a 1x1 map
             as_map = x.reshape(len(x), -1, 1, 1) if is_dense else x

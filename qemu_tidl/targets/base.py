@@ -1,7 +1,8 @@
 """The seam between a device's rules and the code that all devices share. Nothing here imports torch."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -68,7 +69,10 @@ class Kernel:
     bias: Array = None
     """One value per channel, or three axes that broadcast over a frame. It carries the output's zero point."""
     gains: tuple[Any, ...] = ()
-    """One factor per input; for a windowed average, a map of one per output position."""
+    """One factor per input; for a windowed average, a map of one per output position.
+
+    For an input that arrives as integers, it is what the converter multiplies them by.
+    """
     slope: Array = None
     floor: int | None = None
     cap: int | None = None
@@ -86,6 +90,8 @@ class Kernel:
     last_wins: bool = False
     """For an ArgMax: whether it picks the last of equal channels, not the first."""
     priors: np.ndarray | None = None
+    table: np.ndarray | None = None
+    """A constant's integers; or, for a layer that looks its outputs up, the one for each input from the lowest."""
 
     @cached_property
     def gain(self) -> Any:
@@ -148,6 +154,8 @@ class History:
 
 class Target(ABC):
     name: ClassVar[str]
+    folder_version: ClassVar[int] = 1
+    """The format of its export folders."""
 
     @property
     def offers_mixed_precision(self) -> bool:
@@ -159,6 +167,16 @@ class Target(ABC):
         """Whether a channel that its BatchNorm only ever saw constant is quantized as that constant."""
         return True
 
+    @property
+    def merges_slope(self) -> bool:
+        """Whether one layer can hold a scale and a bias per channel, and a PReLU too."""
+        return True
+
+    @property
+    def most_joined(self) -> float:
+        """Beyond this many inputs, `qt.nn` joins tensors in stages."""
+        return math.inf
+
     def with_16_bits(self, layers: Sequence[str]) -> "Target":
         """The same target with these layers at 16 bits too."""
         raise TidlError(f"{self.name} has one width for all layers.")
@@ -166,8 +184,8 @@ class Target(ABC):
     # What the device can run.
 
     @abstractmethod
-    def supports(self, op: ops.Op) -> bool:
-        """Whether to use a Deconv, Resize or Crop as it is. If not, `qt.nn` builds it from other layers."""
+    def supports(self, op: ops.Op, shape: ops.Shape) -> bool:
+        """Whether to use a filter, pool, resize or crop as it is. If not, `qt.nn` looks for an equal form."""
 
     @abstractmethod
     def merges_pool(self, layer: Layer, pool: ops.Pool, shape: ops.Shape) -> bool:
@@ -235,7 +253,15 @@ class Target(ABC):
 
     @abstractmethod
     def read(self, file: Callable[[str], bytes]) -> "Network":
-        """The inverse of `write`, given the contents of each file by name."""
+        """What the device makes of the files that `write` gave, given the contents of each by name."""
+
+    def counterparts(self, network: "Network", stored: "Network") -> dict[int, int]:
+        """For each tensor of `network`, the id of the one with its values in what `read` made of its files."""
+        return {data_id: data_id for data_id in network.graph.shapes}
+
+    def rewritten(self, files: dict[str, bytes]) -> Iterator[dict[str, bytes]]:
+        """The files as other tools may change them on their way to the device."""
+        return iter(())
 
     @abstractmethod
     def companions(self, network: "Network", onnx_operators: set[str]) -> dict[str, bytes]:
@@ -255,6 +281,13 @@ class Network:
     records: tuple[Record, ...] = field(repr=False)
     image: bytes | None = field(default=None, repr=False)
     """The file that it was read from, whose unused fields survive a rewrite."""
+    file_names: Mapping[int, str] = field(default_factory=dict, repr=False)
+    """What the target's files call a tensor, where that is not its name in the graph."""
+    is_compiled: bool = False
+    """Whether it is what a compiler made of a model, and so is past that compiler's limits."""
+
+    def file_name(self, data_id: int) -> str:
+        return self.file_names.get(data_id) or self.graph.tensor_name(data_id)
 
     def operands(self, layer: Layer, formats: dict[int, Format]) -> list[Operand]:
         return [Operand(formats[data_id], self.graph.shapes[data_id]) for data_id in layer.inputs]

@@ -25,6 +25,8 @@ class Family:
     gain_advice: str
     dilation_advice: str
     unknown_advice: str
+    traces_pools_in_part: bool = False
+    """Whether TI's host emulation writes only the first channel of a global pool's C x 1 x 1 output."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class TensorNote:
     inverse_scale: float | None = None
     zero_point: int | None = None
     sources: tuple[str, ...] | None = None
+    compiled_name: str | None = None
+    """What TI's compiler calls it."""
 
     def filled_from(self, other: "TensorNote") -> "TensorNote":
         pairs = ((getattr(self, field.name), getattr(other, field.name)) for field in fields(self))

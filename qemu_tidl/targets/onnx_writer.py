@@ -18,31 +18,30 @@ from qemu_tidl.graph.window import Pair, Window
 from qemu_tidl.targets.base import Parameters
 
 
-def to_onnx(graph: Graph, parameters: Sequence[Parameters], ranks: dict[int, int]) -> onnx.ModelProto:
-    """`ranks` gives the number of axes that each tensor has in the user's model."""
-    return Writer(graph, ranks).model(parameters)
+def to_onnx(
+    graph: Graph, parameters: Sequence[Parameters], ranks: dict[int, int], names: dict[int, str]
+) -> onnx.ModelProto:
+    """`ranks` gives the number of axes that each tensor has in the user's model, and `names` its name in the file."""
+    return _Writer(graph, ranks, names).model(parameters)
 
 
-class Writer:
+class _Writer:
     """Each layer becomes a run of nodes, of which only the last writes a tensor that the file declares."""
 
-    opset, ir_version = 9, 4
-    purpose = "The float network. Its results are close to the device's, not equal to them."
-
-    def __init__(self, graph: Graph, ranks: dict[int, int]) -> None:
-        self.graph, self.ranks = graph, ranks
+    def __init__(self, graph: Graph, ranks: dict[int, int], names: dict[int, str]) -> None:
+        self.graph, self.ranks, self.names = graph, ranks, names
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[TensorProto] = []
 
-    def model(self, parameters: Sequence[Any]) -> onnx.ModelProto:
+    def model(self, parameters: Sequence[Parameters]) -> onnx.ModelProto:
         for layer, values in zip(self.graph.layers, parameters, strict=True):
             self._layer(layer, values)
         model = helper.make_model(
             helper.make_graph(self.nodes, "model", [], [self._value(i) for i in self.graph.outputs]),
-            opset_imports=[helper.make_opsetid("", self.opset)],
-            ir_version=self.ir_version,
+            opset_imports=[helper.make_opsetid("", 9)],
+            ir_version=4,
             producer_name="qemu_tidl",
-            doc_string=self.purpose,
+            doc_string="The float network. Its results are close to the device's, not equal to them.",
         )
         model.graph.input.extend(map(self._value, self.graph.inputs))
         inner = set(self.graph.shapes) - {*self.graph.inputs, *self.graph.outputs}
@@ -56,7 +55,7 @@ class Writer:
 
     def _value(self, data_id: int) -> onnx.ValueInfoProto:
         kind = TensorProto.INT64 if isinstance(self.graph.producers[data_id].op, ops.ArgMax) else TensorProto.FLOAT
-        return helper.make_tensor_value_info(self.graph.tensor_name(data_id), kind, self._dimensions(data_id))
+        return helper.make_tensor_value_info(self.names[data_id], kind, self._dimensions(data_id))
 
     def _constant(self, layer: Layer, role: str, values: Array) -> str:
         self.initializers.append(numpy_helper.from_array(on_host(values), f"{layer.name}:{role}"))
@@ -67,11 +66,11 @@ class Writer:
         self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
 
-    def _layer(self, layer: Layer, parameters: Any) -> None:
+    def _layer(self, layer: Layer, parameters: Parameters) -> None:
         if not layer.inputs:
             return
         first = len(self.nodes)
-        x = self._op(layer, [self.graph.tensor_name(data_id) for data_id in layer.inputs], parameters)
+        x = self._op(layer, [self.names[data_id] for data_id in layer.inputs], parameters)
         if layer.activation is Activation.RELU:
             x = self._node(layer, "Relu", [x])
         elif layer.activation is Activation.RELU6:
@@ -81,11 +80,8 @@ class Writer:
             x = self._node(layer, "PRelu", [x, self._constant(layer, "slope", slope)])
         if layer.pool:
             self._pool(layer, layer.pool, x, layer.op.output_shapes(self.graph.input_shapes(layer))[0][1:])
-        self._name_run(layer, first)
-
-    def _name_run(self, layer: Layer, first: int) -> None:
         self.nodes[first].name = layer.name
-        self.nodes[-1].output[:] = map(self.graph.tensor_name, layer.outputs)
+        self.nodes[-1].output[:] = [self.names[data_id] for data_id in layer.outputs]
 
     def _reshape(self, layer: Layer, x: str, dimensions: Sequence[int]) -> str:
         shape = self._constant(layer, f"shape{len(self.nodes)}", np.array(dimensions, np.int64))

@@ -13,8 +13,9 @@ PINNED = 0
 
 
 def absorbs_gains(call: Call) -> bool:
-    """Whether the layer has weights of the user's, as opposed to one that only copies values."""
-    return isinstance(call.layer.op, ops.Weighted) and call.stage.range is not None
+    """Whether the layer has weights of the user's, as opposed to one that only copies values or applies a slope."""
+    is_bare_slope = call.source.slope is not None and call.stage.target and not call.stage.target.merges_slope
+    return isinstance(call.layer.op, ops.Weighted) and call.stage.range is not None and not is_bare_slope
 
 
 def channel_classes(recording: Recording) -> dict[int, np.ndarray]:

@@ -10,6 +10,7 @@ from qemu_tidl.nn.fixed_tensor import FixedTensor
 from qemu_tidl.nn.recording import Recording
 from qemu_tidl.nn.tape import Call
 from qemu_tidl.runtime.operations import activate, float_sums, merged_pool_in_float, run_in_float
+from qemu_tidl.tuning.channels import absorbs_gains
 from qemu_tidl.tuning.clipping import best_share
 from qemu_tidl.tuning.rounding import is_learnable, weight_shift
 from qemu_tidl.tuning.sensitivity import score_tensors
@@ -46,7 +47,7 @@ def refine(
             if "rounding" in methods and parameters.weight is not None and is_learnable(layer.op):
                 kernel = stage.bound(layer, x, call.source, call.span)[1].kernel
                 stage.weight_shift = weight_shift(layer.op, parameters.weight, kernel, x[0])
-            if "bias" in methods and parameters.weight is not None:
+            if "bias" in methods and absorbs_gains(call):
                 _correct_bias(call, x, sums if parameters.slope is None else activated)
             outputs: tuple[Tensor, ...] = (merged_pool_in_float(layer, activated),)
             del sums, activated

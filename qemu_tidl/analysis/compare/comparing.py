@@ -12,10 +12,11 @@ from qemu_tidl.analysis.compare.common_causes import (
     with_other_parameter_file,
 )
 from qemu_tidl.analysis.compare.decoding import Remark
+from qemu_tidl.analysis.compare.networks import compare_networks, with_trial_run
 from qemu_tidl.analysis.compare.origins import Walk
 from qemu_tidl.analysis.compare.pairing import Pairing, pair
 from qemu_tidl.analysis.compare.records import Comparison, Status
-from qemu_tidl.analysis.compare.sources import Source, open_sides
+from qemu_tidl.analysis.compare.sources import Source, has_dumps, network_side, open_sides
 from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.files import PathLike
 from qemu_tidl.targets.base import Network
@@ -41,7 +42,8 @@ def compare(
     """Compare two runs tensor by tensor, and find where each error starts and why.
 
     Args:
-        a, b: each a folder of dumps, an export folder or its `traces`, or a `Trace`.
+        a, b: each a folder of dumps, an export folder or its `traces`, or a `Trace`. If one is TIDL-RT's net file or
+            artifacts folder, and the other an export or a `Program`, their scales, weights and biases are compared.
         net: a net file or an export folder, for signs, scales and the graph. An export and a `Trace` bring their own.
         params: the net file's parameters, for replay.
         logs: import logs, `layer_info.txt` or a quantization prototxt. Those beside the dumps are found anyway.
@@ -49,13 +51,15 @@ def compare(
     """
     if params is not None and net is None:
         raise TidlError(f"{params}: a parameter file cannot be read without its net file. Name both.")
+    if (of_networks := _of_networks(a, b)) and not (of_networks.match and all(map(has_dumps, (a, b)))):
+        return of_networks
     sides = open_sides(a, b, [Path(log) for log in ([logs] if isinstance(logs, str | os.PathLike) else logs)])
     reference = int(sides[1].authority > sides[0].authority)
     given = None if net is None else read_network(net, params)
     with blame(net):
         net_notes = notes.of_network(given) if given else {}
     pairing = pair(sides, reference, net_notes)
-    runnable = given if params is not None or (net is not None and Path(net).is_dir()) else None
+    runnable = given if params is not None or (given and net and (Path(net).is_dir() or given.is_compiled)) else None
     load_own, assumptions = sides[reference].load_network, list(pairing.assumptions)
 
     def load() -> Network | None:
@@ -79,7 +83,32 @@ def compare(
         tuple(assumptions),
         pairing.has_graph,
         bool(walk.replayed),
-        files,
+        files=files,
+    )
+
+
+def _of_networks(a: Source, b: Source) -> Comparison | None:
+    """None unless both sides have a network, and one of them is TI's net file or a program."""
+    sides = [network_side(source) for source in (a, b)]
+    if not (sides[0] and sides[1] and any(side and side.is_compilers for side in sides)):
+        return None
+    first, second = sides[0].load(), sides[1].load()
+    if first.target.name != second.target.name:
+        raise TidlError(
+            f"{sides[0].label} is for {first.target.name}, and {sides[1].label} for {second.target.name}. Compare files of one target."
+        )
+    tensors, partners = compare_networks(first, second)
+    assumptions = [
+        f"{letter}: {finding}"
+        for letter, x in zip("AB", (first, second), strict=True)
+        for finding in x.target.hazards(x)
+        if finding.code in ("release", "not-emulated")
+    ]
+    if all(tensor.status is Status.EQUAL for tensor in tensors) and not assumptions:
+        tensors = with_trial_run(first, second, tensors, partners)
+    files = (*sides[0].files, *sides[1].files)
+    return Comparison(
+        sides[0].label, sides[1].label, tuple(tensors), tuple(assumptions), True, of_parameters=True, files=files
     )
 
 

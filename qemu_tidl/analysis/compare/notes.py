@@ -50,6 +50,7 @@ def of_network(network: Network) -> Notes:
             kernel.output.inverse_scale,
             kernel.output.zero_point,
             layer.sources,
+            network.file_names.get(data_id),
         )
         for layer, kernel in network
         for data_id in layer.outputs
@@ -79,6 +80,7 @@ def _manifest_note(tensor: dict) -> TensorNote:
         format.inverse_scale,
         int(np.int32(tensor["zero_point"])),
         tuple(map(str, tensor["sources"])),
+        str(tensor.get("compiled_name", "")) or None,
     )
 
 

@@ -14,7 +14,7 @@ from qemu_tidl.analysis.compare.diagnosis import DUMP_TESTS, Context, diagnose
 from qemu_tidl.analysis.compare.pairing import LETTERS, Pairing
 from qemu_tidl.analysis.compare.records import Cause, Diagnosis, Status, TensorComparison
 from qemu_tidl.errors import TidlError
-from qemu_tidl.graph.ops import Op
+from qemu_tidl.graph.ops import Op, Unsupported
 from qemu_tidl.targets.base import Evidence, Network
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ class Walk:
         self.remarks: set[Remark] = set()
         self.replayed: dict[int, Op] = {}
         self.not_reproduced: list[int] = []
+        self._partial: set[int] = set()
         for data_id in pairing.notes:
             self.tensors[data_id] = self._visit(data_id)
 
@@ -51,6 +52,8 @@ class Walk:
 
     def _dumped(self, side: int, data_id: int) -> np.ndarray | None:
         """Where no error has arrived, the other side's tensor stands in for a missing one."""
+        if data_id in self._partial:
+            return None
         values = self._read(data_id).values
         return values[1 - side] if values[side] is None and not self.tensors[data_id].origins else values[side]
 
@@ -78,7 +81,19 @@ class Walk:
         tensor = replace(tensor, note=", ".join(dict.fromkeys(remark.value for remark in reading.remarks)))
         if np.array_equal(a, b):
             return replace(tensor, status=Status.EQUAL, origins=(), constant=a.size > 1 and bool(a.min() == a.max()))
+        if self._is_traced_in_part(tensor, (a, b)):
+            self._partial.add(data_id)
+            return replace(tensor, note="as TI's host emulation traces only the first channel of a global pool")
         return self._judge(replace(tensor, status=Status.INHERITED, difference=difference(a, b)), (a, b))
+
+    def _is_traced_in_part(self, tensor: TensorComparison, values: tuple[np.ndarray, np.ndarray]) -> bool:
+        """Whether it may be a global pool's trace whose first channel is right and whose others are stale."""
+        is_pool = tensor.op.startswith(("Global", "Pooling")) and tensor.shape[1:] == (1, 1)
+        if not (is_pool and self._pairing.family.traces_pools_in_part):
+            return False
+        expected = self._replays(tensor)[self._suspect] if tensor.origins else values[1 - self._suspect]
+        actual = values[self._suspect]
+        return expected is None or ((expected[0] == actual[0]).all() and not np.array_equal(expected, actual))
 
     def _misfit(self, data_id: int, reading: Reading) -> Diagnosis:
         if len(reading.misfits) == 2:
@@ -120,6 +135,8 @@ class Walk:
 
     def _replays(self, tensor: TensorComparison) -> list[np.ndarray | None]:
         if not (tensor.inputs and self.network and tensor.id in self.network.graph.producers and self._replay):
+            return [None, None]
+        if isinstance(self.network.graph.producers[tensor.id].op, Unsupported):
             return [None, None]
         replays = [self._replay.output(side, tensor.id) for side in (0, 1)]
         if all(replay is not None and replay.shape == tensor.shape for replay in replays):

@@ -6,7 +6,7 @@ from qemu_tidl.analysis.compare.notes import Notes, merged
 from qemu_tidl.analysis.compare.sources import Dump, Side
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph.graph import Graph
-from qemu_tidl.targets.c7x.dumps import INTEGER_SIDE
+from qemu_tidl.targets.c7x.naming import INTEGER_SIDE
 from qemu_tidl.targets.dumps import Family, TensorNote
 
 LETTERS = "AB"
@@ -73,10 +73,11 @@ def _ids_by_name(side: Side, known: Notes) -> dict[int, int]:
     """For each of the side's dumps whose name is known, its id in `known`."""
     ids = {note.sources[-1]: i for i, note in known.items() if note.sources}
     ids |= {note.name: i for i, note in known.items() if note.name}
+    ids |= {note.compiled_name: i for i, note in known.items() if note.compiled_name}
     best: dict[int, tuple[int, int]] = {}
     for old, dump in side.dumps.items():
-        name = dump.note.name or ""
-        if old in known and known[old].name == name:  # several tensors may share a name
+        name = dump.note.compiled_name or dump.note.name or ""
+        if old in known and (known[old].compiled_name or known[old].name) == name:  # several tensors may share a name
             best[old] = (0, old)
             continue
         stem = name.removesuffix(INTEGER_SIDE)
@@ -84,7 +85,7 @@ def _ids_by_name(side: Side, known: Notes) -> dict[int, int]:
         # An export's ONNX file calls the tensors inside a layer `<layer>:<node>`.
         for distance, spelling in enumerate([name, stem, stem.rpartition(":")[0]]):
             if spelling in ids:
-                rank = 2 * distance - 3 * (stem != name and distance > 0)
+                rank = 2 * distance - 3 * (stem != name)
                 best[ids[spelling]] = min(best.get(ids[spelling], (rank, old)), (rank, old))
                 break
     return {old: new for new, (_, old) in best.items()}

@@ -40,6 +40,7 @@ class Cause(StrEnum):
     PARAMETERS = "parameters"
     DENSE_KERNEL = "dense kernel"
     SIZE = "size"
+    COMPILED = "compiled differently"
     UNKNOWN = "unknown"
 
 
@@ -105,6 +106,8 @@ class Comparison:
     has_graph: bool = False
     replayed: bool = False
     """Whether differing layers were run again on B's own inputs."""
+    of_parameters: bool = False
+    """Whether it is the layers' scales, weights and biases that were compared, and not dumps."""
     files: tuple[Path, ...] = field(default=(), repr=False)
     """What it was made from, which no report may overwrite."""
 

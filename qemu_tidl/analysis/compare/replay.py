@@ -49,7 +49,8 @@ class Replay:
 
     def output(self, side: int, data_id: int) -> np.ndarray | None:
         inputs = self.inputs(side, data_id)
-        return None if inputs is None else _run(self._program, data_id, inputs)
+        is_emulated = not isinstance(self._network.graph.producers[data_id].op, ops.Unsupported)
+        return None if inputs is None or not is_emulated else _run(self._program, data_id, inputs)
 
     def explain(self, side: int, data_id: int, actual: np.ndarray) -> Diagnosis | None:
         """A known mistake under which the layer gives exactly these values."""

@@ -1,10 +1,13 @@
 """One side of a comparison: a folder of dumps, an export folder or a live run."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 from qemu_tidl.analysis.compare import notes
 from qemu_tidl.analysis.compare.notes import Notes
@@ -13,11 +16,15 @@ from qemu_tidl.files import PathLike, read_bytes
 from qemu_tidl.runtime.trace import Trace
 from qemu_tidl.targets.base import Network
 from qemu_tidl.targets.c7x import dumps as c7x
+from qemu_tidl.targets.c7x import folders as c7x_folders
 from qemu_tidl.targets.dumps import DumpName, TensorNote
 from qemu_tidl.targets.eve import dumps as eve
 from qemu_tidl.targets.folder import MANIFEST, TRACES, read_manifest, read_network
 
-Source = PathLike | Trace
+if TYPE_CHECKING:
+    from qemu_tidl.runtime.program import Program
+
+Source: TypeAlias = "PathLike | Trace | Program"
 
 _IMPORT_TOOL_FOLDER = "tempDir"
 
@@ -46,20 +53,54 @@ class Side:
         return 2 if self.load_network else int(any(dump.says.offset for dump in self.dumps.values()))
 
 
+@dataclass(frozen=True)
+class NetworkSide:
+    label: str
+    load: Callable[[], Network]
+    files: tuple[Path, ...] = ()
+    is_compilers: bool = True
+    """Whether it is there for its parameters, unlike an export, which also has traces."""
+
+
+def network_side(source: Source) -> NetworkSide | None:
+    if not isinstance(source, str | os.PathLike):
+        return None if isinstance(source, Trace) else NetworkSide("a program", lambda: source.network)
+    path = Path(source)
+    if (path / MANIFEST).is_file():
+        return NetworkSide(str(path), partial(read_network, path), tuple(_export_files(path)), is_compilers=False)
+    if net := c7x_folders.net_file(path):
+        return NetworkSide(str(net), partial(c7x_folders.read_net, net), (net, *chain(*c7x_folders.companions_of(net))))
+    return None
+
+
+def has_dumps(source: Source) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return isinstance(source, Trace)
+    return any(
+        parse_name(path.name) for name in ("", TRACES, _IMPORT_TOOL_FOLDER) for path in _files_in(Path(source, name))
+    )
+
+
+def _export_files(folder: Path) -> list[Path]:
+    return [folder / name for name in (MANIFEST, *read_manifest(folder)["files"]) if name.isprintable()]
+
+
 def parse_name(name: str) -> DumpName | None:
     return c7x.parse_name(name) or eve.parse_name(name)
 
 
 def open_sides(a: Source, b: Source, logs: Sequence[Path]) -> tuple[Side, Side]:
     """One folder given twice stands for its `.y` files and its `.bin` files."""
-    if isinstance(a, Trace) or isinstance(b, Trace) or Path(a).resolve() != Path(b).resolve():
-        return _open(a, logs), _open(b, logs)
-    return _open_folder(Path(a), logs, offset=True), _open_folder(Path(b), logs, offset=False)
+    if isinstance(a, str | os.PathLike) and isinstance(b, str | os.PathLike) and Path(a).resolve() == Path(b).resolve():
+        return _open_folder(Path(a), logs, offset=True), _open_folder(Path(b), logs, offset=False)
+    return _open(a, logs), _open(b, logs)
 
 
 def _open(source: Source, logs: Sequence[Path]) -> Side:
-    if not isinstance(source, Trace):
+    if isinstance(source, str | os.PathLike):
         return _open_folder(Path(source), logs)
+    if not isinstance(source, Trace):
+        raise TidlError("A program has no tensors to set against dumps. Pass what its run method returns.")
     known = notes.of_network(source.network)
     dumps = {}
     for name, content in source.files().items():
@@ -95,7 +136,7 @@ def _open_folder(folder: Path, logs: Sequence[Path], offset: bool | None = None)
     files = [*(path for path in paths if parse_name(path.name)), *found, *infos.values(), *logs]
     if not is_export:
         return Side(label, dumps, known, files=tuple(files))
-    files += [home / name for name in (MANIFEST, *read_manifest(home)["files"]) if name.isprintable()]
+    files += _export_files(home)
     return Side(label, dumps, known, partial(read_network, home), tuple(files))
 
 

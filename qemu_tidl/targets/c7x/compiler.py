@@ -3,26 +3,44 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from qemu_tidl.errors import TidlError, blame
+from qemu_tidl.fixed.arrays import rounded_away
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
-from qemu_tidl.graph.graph import Activation, Graph
-from qemu_tidl.targets.base import Evidence, Kernel, Operand
+from qemu_tidl.graph.graph import Graph, Layer
+from qemu_tidl.targets.base import Kernel, Operand
 from qemu_tidl.targets.c7x import multiplier_path, shift_path
-from qemu_tidl.targets.c7x.record import C7xRecord, Given, Job, Options, Peaks, Role, as_convolution
+from qemu_tidl.targets.c7x.record import C7xRecord, Given, Job, Options, Peaks, Role, as_convolution, f32
 
 
 def derive(job: Job) -> C7xRecord:
+    if job.given.arrives and job.given.bounds is None:
+        return C7xRecord(job.given, Kernel(job.given.arrives, ties_away=True))
+    if isinstance(job.op, ops.LeakyTable):
+        return _table(job, job.op)
     if has_range(job.op):
         return replace(multiplier_path.derive(job), multiplies=True) if job.role.multiplies else shift_path.derive(job)
     if isinstance(job.op, ops.ArgMax):
-        return C7xRecord(job.given, Kernel(Format(1, signed=False), Evidence.GUESS))
-    is_verified = isinstance(job.op, ops.Pool) or (isinstance(job.op, ops.Resize) and job.op.factor <= 4)
-    copies = isinstance(job.op, ops.Flatten)
-    return C7xRecord(job.given, Kernel(job.inputs[0].format, Evidence(Evidence.CONSISTENT + (is_verified or copies))))
+        return C7xRecord(job.given, Kernel(Format(1, False, job.bits), last_wins=job.given.last_wins))
+    return C7xRecord(job.given, Kernel(job.inputs[0].format))
 
 
 def has_range(op: ops.Op) -> bool:
-    return ops.accumulates(op) or isinstance(op, ops.Input)
+    return ops.accumulates(op) or isinstance(op, ops.Input | ops.Constant | ops.LeakyTable)
+
+
+def _table(job: Job, op: ops.LeakyTable) -> C7xRecord:
+    source, (scale,) = job.inputs[0].format, job.scales
+    if job.role.multiplies:
+        output = multiplier_path.output_format(job)
+    else:
+        _, output = shift_path.output_stage(job, scale * f32(1 << job.bits - 1))
+    real = ((np.arange(source.low, source.high + 1) - source.zero_point).astype(f32) / scale).astype(np.float64)
+    levels = rounded_away(np.where(real < 0, real * op.slope, real) * output.inverse_scale + output.zero_point)
+    table = levels.clip(output.low, output.high).astype(f32)
+    return C7xRecord(job.given, Kernel(output, table=table), multiplies=job.role.multiplies)
 
 
 def compile_graph(
@@ -30,28 +48,44 @@ def compile_graph(
     givens: Sequence[Given],
     roles: Sequence[Role],
     options: Options,
-    *,
-    matmuls: bool = False,
-    inputs: Mapping[int, Format] | None = None,
+    known: Mapping[int, Format] | None = None,
 ) -> list[C7xRecord]:
-    """Every layer's integers, from parameters on the host.
-
-    Args:
-        matmuls: whether each Dense is a MatMul, and not the 1x1 convolution that an export makes of it.
-        inputs: the formats of the inputs that are integers already, and so pass through no converter.
-    """
-    peaks = {layer.outputs: Peaks.of(given) for layer, given in zip(graph.layers, givens, strict=True)}
+    """Every layer's integers, from parameters on the host. The tensors in `known` have those formats as they are."""
+    layers = graph.layers
+    peaks = {layer.outputs: Peaks.of(given) for layer, given in zip(layers, givens, strict=True)}
+    role_of = {layer.outputs: role for layer, role in zip(layers, roles, strict=True)}
     formats: dict[int, Format] = {}
     records = []
-    for layer, given, role in zip(graph.layers, givens, roles, strict=True):
-        if inputs and (format := inputs.get(layer.outputs[0])):
-            formats[layer.outputs[0]] = format
-            records.append(C7xRecord(given, Kernel(format)))
-            continue
-        op, rectifies = layer.op if matmuls else as_convolution(layer.op), layer.activation is Activation.RELU
-        operands = [Operand(formats[data_id], graph.shapes[data_id]) for data_id in layer.inputs]
-        readers = [peaks[reader.outputs] for reader in graph.consumers[layer.outputs[0]]]
-        room = shift_path.next_bias(readers, options.scale_type)
-        records.append(derive(Job(op, operands, given, peaks[layer.outputs], role, options, rectifies, room)))
+    for layer, given, role in zip(layers, givens, roles, strict=True):
+        if known and (format := known.get(layer.outputs[0])):
+            records.append(C7xRecord(given, Kernel(format, ties_away=True)))
+        else:
+            ids = layer.inputs[:1] if isinstance(layer.op, ops.MatMul) else layer.inputs
+            operands, readers = [Operand(formats[i], graph.shapes[i]) for i in ids], _readers(graph, layer)
+            biased = [(peaks[reader.outputs], role_of[reader.outputs]) for reader in readers]
+            finest = shift_path.finest_scale(role, biased, options.scale_type)
+            op, rectifies = as_convolution(layer.op), layer.activation.rectifies
+            with blame(f"layer '{layer.name}'"):
+                records.append(
+                    _finite(Job(op, operands, given, peaks[layer.outputs], role, options, rectifies, finest))
+                )
         formats.update(dict.fromkeys(layer.outputs, records[-1].kernel.output))
     return records
+
+
+def _readers(graph: Graph, layer: Layer) -> list[Layer]:
+    """Looking through copies."""
+    readers = graph.consumers[layer.outputs[0]]
+    return [each for x in readers for each in (_readers(graph, x) if isinstance(x.op, ops.Copy) else [x])]
+
+
+def _finite(job: Job) -> C7xRecord:
+    """A file may state any range and any weights."""
+    try:
+        with np.errstate(all="ignore"):
+            record = derive(job)
+        if 1e-30 < record.kernel.output.inverse_scale < 1e30:
+            return record
+    except (ValueError, ArithmeticError):
+        pass
+    raise TidlError("its range or its parameters leave it no finite scale. Give it the range that its values cover")

@@ -17,10 +17,8 @@ FAMILY = Family(
     dilation_advice="Check that the model which was compiled gives this convolution its dilation.",
     unknown_advice="Run the same artifacts in TI's host emulation: if that differs from the board, report it to TI; "
     "if not, check the compile options and the firmware version.",
+    traces_pools_in_part=True,
 )
-
-INTEGER_SIDE = "_netFormat"
-"""The compiler adds this to a float input's or output's name for the same tensor in integers."""
 
 _ENDING = r"_(\d{5})x(\d{5})(\.y|_float\.bin)$"
 # The later form first, since its last fields also read as the form of release 8.6.
@@ -28,8 +26,8 @@ _NAMES = [
     re.compile(r"(\d{4})_(\d{4}_\d{4}_\d{5}_\d{5})" + _ENDING, re.IGNORECASE),
     re.compile(r"(\d{4})_(\d{5}_\d{5})" + _ENDING, re.IGNORECASE),
 ]
-_CODES = ["uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "uint64", "int64"]
-_TYPES = {key: name for code, name in enumerate(_CODES) for key in (str(code), name)} | {"float": "float32"}
+ELEMENT_TYPES = ["uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "uint64", "int64"]
+_TYPES = {key: name for code, name in enumerate(ELEMENT_TYPES) for key in (str(code), name)} | {"float": "float32"}
 _TOKEN = re.compile(r'#.*|\b(\w+)\s*(?:(?::\s*)?(\{)|:[\s\[]*(?:"([^"\n]*)"|([\w.+-]+)))|(\})')
 
 
@@ -49,7 +47,10 @@ def parse_prototxt(text: str) -> dict[str, TensorNote]:
 
 
 def prototxt_layers(text: str) -> dict[str, dict[str, str]]:
-    """By name, each layer's own fields and its first output's (`min`, `max`, `scale`, ...), from either schema."""
+    """By name, each layer's own fields and its first output's (`min`, `max`, `scale`, ...).
+
+    Unlike `prototxt.parse`, which gives one release's verdict, it takes the file of any release.
+    """
     layers: list[dict[str, str]] = []
     path: list[str] = []
     for token in _TOKEN.finditer(text):

@@ -5,25 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.arrays import beside, rounded_within_, rows, times_rows
 from qemu_tidl.graph import ops
-from qemu_tidl.graph.graph import Layer
-from qemu_tidl.targets.base import Network, Span
+from qemu_tidl.targets.base import Span
 from qemu_tidl.targets.c7x import multiplier_path, shift_path
-from qemu_tidl.targets.c7x.record import (
-    C7xRecord,
-    Coded,
-    Given,
-    Job,
-    Options,
-    Peaks,
-    Quantizer,
-    Range,
-    Role,
-    f32,
-    values_of,
-)
+from qemu_tidl.targets.c7x.record import Coded, Given, Job, Quantizer, Range, f32, values_of
 
 _LEAST_REACH = 2.0**-16
 _LEAST_GAIN = 2.0**-21
@@ -37,15 +23,15 @@ _NUDGE = 1 + 2.0**-18
 
 def arranged(job: Job, span: Span) -> Job:
     """From a job that holds the model's own parameters, to the one that the export describes."""
-    (low, high), as_qdq = _usable(job, span), job.options.prequantized
-    bounds = (
-        _multiplier_bounds(job, low, high, as_qdq) if job.role.multiplies else _shift_bounds(job, low, high, as_qdq)
-    )
+    low, high = _usable(job, span)
+    bounds = _multiplier_bounds(job, low, high) if job.role.multiplies else _shift_bounds(job, low, high)
+    if isinstance(job.op, ops.Input):
+        bounds = _input_bounds(job, bounds)
     job = replace(job, given=replace(job.given, bounds=bounds))
     if job.given.weight is None:
         return job
     if job.role.multiplies:
-        return _snapped(job) if as_qdq else job
+        return _snapped(job) if job.options.prequantized else job
     return _with_room_for_bias(_off_the_edge(job)) if job.options.scale_type == 1 else _with_whole_bias_factor(job)
 
 
@@ -57,33 +43,44 @@ def _usable(job: Job, span: Span) -> Span:
     else:
         unit = math.prod(steps) if job.op == ops.Eltwise("product") else max(steps, default=0) / 64
     least = max(_LEAST_REACH, unit * 2.0 ** (job.role.bits - (4 if job.role.multiplies else 8)))
+    if job.bits > job.role.bits and not job.role.multiplies:  # what a shift below 8 does there is not known
+        least = max(
+            least, unit * 2.0 ** (16 if isinstance(job.op, ops.Weighted) or job.op == ops.Eltwise("product") else 8)
+        )
     low, high = min(span[0], 0.0), max(span[1], 0.0)
     if not isinstance(job.op, ops.Weighted | ops.Input) and not any(x.format.signed for x in job.inputs):
         low = 0.0
     return (low, high) if high - low >= least else (low, low + least)
 
 
-def _multiplier_bounds(job: Job, low: float, high: float, as_qdq: bool) -> Range | Quantizer:
-    reach, is_input = max(-low, high), isinstance(job.op, ops.Input)
-    is_lopsided = job.role.asymmetric and not job.role.centred
-    if not as_qdq:
+def _multiplier_bounds(job: Job, low: float, high: float) -> Range:
+    reach, is_lopsided = max(-low, high), job.role.asymmetric and not job.role.centred
+    if not job.options.prequantized:
         if low == 0 or is_lopsided:
-            return Range(f32(low), f32(max(high, reach / 256)), clips=not is_input)
+            return Range(f32(low), f32(max(high, reach / 256)))
         half = 1 << job.role.bits - 1
-        return Range(f32(-reach * (half / (half - 1) if job.role.centred else 1)), f32(reach), clips=not is_input)
+        return Range(f32(-reach * (half / (half - 1) if job.role.centred else 1)), f32(reach))
     if low < 0 and not is_lopsided:
         # The compiler spreads a symmetric tensor's 127 levels over the 128 steps below zero.
-        return Quantizer(f32(reach / (127 if job.role.centred else 128)), 0, signed=True)
+        return Quantizer(f32(reach / (127 if job.role.centred else 128)), 0, signed=True).range
     step = (high - low) / 255
-    below = min(round(-low / step), 254)
-    return Quantizer(f32(step), below - 128, signed=True) if below else Quantizer(f32(step), 0, signed=False)
+    return Quantizer(f32(step), min(round(-low / step), 254), signed=False).range
 
 
-def _shift_bounds(job: Job, low: float, high: float, as_qdq: bool) -> Range | Quantizer:
+def _input_bounds(job: Job, bounds: Range) -> Range:
+    """An input takes no Clip, and only its larger end sets its scale. The other end is ours to choose."""
+    if job.role.multiplies and job.bits == 8 and bounds.low == 0:
+        return Range(bounds.high / f32(1 << 20), bounds.high, clips=False)  # above zero is unsigned, whoever reads it
+    # Where only slices read it, the compiler takes its range for a Clip, and a symmetric one might pin its scale.
+    reach = max(-bounds.low, bounds.high)
+    return Range(-reach, np.nextafter(reach, f32(0)), clips=False)
+
+
+def _shift_bounds(job: Job, low: float, high: float) -> Range:
     """A Clip from zero or a symmetric one pins the output's scale. What takes no Clip only gets a range."""
     reach, signed = max(-low, high), low < 0
     if isinstance(job.op, ops.Pool | ops.GlobalPool):
-        return _pool_bounds(job, reach, as_qdq)
+        return _pool_bounds(job, reach)
     if isinstance(job.op, ops.Input) or job.given.slope is not None:
         return Range(f32(-reach), f32(reach), clips=False)
     if job.options.scale_type == 1:
@@ -95,7 +92,7 @@ def _shift_bounds(job: Job, low: float, high: float, as_qdq: bool) -> Range | Qu
     return Range(f32(-reach if signed else 0), f32(reach))
 
 
-def _pool_bounds(job: Job, reach: float, as_qdq: bool) -> Range | Quantizer:
+def _pool_bounds(job: Job, reach: float) -> Range:
     """The compiler widens a global pool's range by a quarter unless it takes it for a Clip. Ours suits both."""
     source = job.inputs[0].format
     full = (1 << source.bits - source.signed) / source.inverse_scale
@@ -104,8 +101,6 @@ def _pool_bounds(job: Job, reach: float, as_qdq: bool) -> Range | Quantizer:
         fraction, exponent = math.frexp(reach / full / _NUDGE)
         if fraction > 0.79:
             reach = full * 2.0**exponent * (1.02 if exponent < 0 else 0.79)
-    if as_qdq:
-        return Quantizer(f32(reach / (128 if source.signed else 255)), 0, source.signed)
     return Range(f32(-reach if source.signed else 0), f32(reach), clips=False)
 
 
@@ -180,32 +175,3 @@ def _with_whole_bias_factor(job: Job) -> Job:
     change = float(f32(round(factor) * _NUDGE / factor))
     peaks = job.peaks._replace(bias=job.peaks.bias * f32(change))
     return replace(job, given=replace(job.given, bias=values_of(job.given.bias) * change), peaks=peaks)
-
-
-def against_headroom(network: Network, options: Options) -> Network:
-    """The compiler coarsens a PReLU's or an input's scale to make room for its readers' biases; no Clip can pin it.
-
-    Its range only sets a shift and cuts nothing off, so stating a narrower one undoes that.
-    """
-    graph = network.graph
-    givens = {layer.outputs: record.given for layer, record in zip(graph.layers, network.records, strict=True)}
-
-    def narrowed(layer: Layer, record: C7xRecord) -> C7xRecord:
-        is_converter = isinstance(layer.op, ops.Input) and not record.multiplies
-        if record.given.slope is None and not is_converter:
-            return record
-        readers = [Peaks.of(givens[reader.outputs]) for reader in graph.consumers[layer.outputs[0]]]
-        room, (low, high, _) = shift_path.next_bias(readers, options.scale_type), record.given.range
-        inputs, role = network.operands(layer, network.formats), Role(record.kernel.output.bits)
-        for halvings in range(record.stored.get("shift", record.kernel.shift) + 1):
-            given = replace(record.given, bounds=Range(low / 2**halvings, high / 2**halvings, clips=False))
-            job = Job(layer.op, inputs, given, Peaks.of(given), role, options, next_bias=room)
-            if shift_path.derive(job).kernel.output == record.kernel.output:
-                return replace(record, given=given)
-        remedy = "Give it a wider input_range" if is_converter else "Use a ReLU here"
-        raise TidlError(
-            f"Layer '{layer.name}': the compiler would coarsen its output, because the next layer's bias is {room:.3g} "
-            f"times that layer's largest weight. {remedy}, or use C7x(scale_type=1)."
-        )
-
-    return replace(network, records=tuple(map(narrowed, graph.layers, network.records)))

@@ -1,16 +1,16 @@
 """What the C7x runs. The compiler would put anything else on the Arm core, in float."""
 
 from collections.abc import Iterator
-from math import prod
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
-from qemu_tidl.targets.base import Evidence, Finding, Network
-from qemu_tidl.targets.c7x import shift_path
-from qemu_tidl.targets.c7x.record import C7xRecord
+from qemu_tidl.targets.base import Finding, Network
+from qemu_tidl.targets.c7x import shift_path, windows
+from qemu_tidl.targets.c7x.record import C7xRecord, values_of
 
 if TYPE_CHECKING:
     from qemu_tidl.targets.c7x.target import C7x
@@ -19,9 +19,27 @@ _Breach = tuple[Literal["error", "warning"], str, str, str]
 """Severity, code, problem, fix."""
 
 _CUT = "Leave it on the host, with qt.prepare(..., host=[...]) or cut_after=[...]"
-_SMALL_SOCS = ("am62a", "am67a")
-_DEPTHWISE = {(3, 3): (1, 2), (5, 5): (1, 2), (7, 7): (1, 2), (1, 3): (1,)}
-_GROUPED_DECONV_FROM = "11_02_00_00"
+GROUPED_DECONV_FROM = "11_02_00_00"
+
+MOST_JOINED = 24
+"""The inputs that a compiled layer has room for."""
+
+
+def supports(target: "C7x", op: ops.Op, shape: ops.Shape) -> bool:
+    """Whether the compiler takes it, keeps it as it is, and computes it right."""
+    if windows.refusal(op, shape, target.soc, 8) or _mishandled(target, op, shape):
+        return False
+    match op:
+        case ops.Conv(window=window):
+            is_scale = op.depthwise and window.kernel == (1, 1)  # which would leave the multiplier path
+            # The compiler was seen to take a 2x2 kernel only unpadded, or padded on the far side with stride 1.
+            is_unseen = window.kernel == (2, 2) and (any(window.padding) or window.extra[0] + window.stride[0] > 2)
+            return not (is_scale or is_unseen)
+        case ops.Pool(window=window):
+            return (window.kernel, window.stride) != ((1, 1), (1, 1))
+        case ops.GlobalPool():
+            return shape[1:] != (1, 1)
+    return True
 
 
 def violations(target: "C7x", graph: Graph) -> list[Finding]:
@@ -40,82 +58,58 @@ def violations(target: "C7x", graph: Graph) -> list[Finding]:
     return findings
 
 
-def deconv_fits(op: ops.Deconv) -> bool:
-    """A 3x3 kernel is left out: the compiler rewrites it in a way whose integers are not known."""
-    return op.window.kernel in ((2, 2), (4, 4)) and (op.window.stride, op.window.dilation) == ((2, 2), (1, 1))
-
-
 def _layer(target: "C7x", layer: Layer, graph: Graph, bits: int) -> Iterator[_Breach]:
-    inputs = graph.input_shapes(layer)
-    match layer.op:
-        case ops.Unsupported() as op:
+    op, shape = layer.op, graph.shapes[(layer.inputs or layer.outputs)[0]]
+    if refusal := windows.refusal(op, shape, target.soc, bits) or _mishandled(target, op, shape):
+        yield "error", *refusal
+        return
+    match op:
+        case ops.Unsupported():
             yield "error", "unsupported", op.problem, op.fix
         case ops.Softmax() | ops.Detection():
-            yield "error", "not-established", f"the integers of the device's {layer.op} are not known", _CUT
+            yield "error", "not-emulated", f"qemu_tidl does not emulate this device's {op}", _CUT
         case ops.Eltwise(kind="max"):
-            yield "error", "not-established", "the integers of the device's element-wise maximum are not known", _CUT
-        case ops.ArgMax():
-            yield (
-                "warning",
-                "not-established",
-                "which of several equal values the device's ArgMax picks is not known",
-                _CUT,
-            )
-        case ops.Conv() as op:
-            yield from _conv(target, op)
-        case ops.Deconv() as op:
-            yield from _deconv(target, op, bits)
-        case ops.Pool() as op:
-            yield from _pool(op, inputs[0])
-        case ops.GlobalPool(kind="average") if prod(inputs[0][1:]) > 1024:
-            problem = f"it averages a {ops.shape_text(inputs[0][1:])} map, and the limit is 1024 pixels"
-            yield "error", "global-pool-size", problem, "Put a 2x2 pool in front of it"
+            yield "error", "not-emulated", "qemu_tidl does not emulate this device's element-wise maximum", _CUT
+        case ops.Input() if bits > target.bits:
+            problem = "layers_16bit needs it at 16 bits, and the compiler keeps an input at the network's width"
+            yield "error", "input-bits", problem, "Name only layers behind the first convolution, or use bits=16"
+        case ops.ArgMax() if shape[0] > 1 << bits:
+            yield "error", "argmax-channels", f"its {shape[0]} indices do not fit {bits} bits", _CUT
+        case ops.Pool(kind="average", window=window):
+            if (shift_path.counted_areas(window, shape[1:]) != window.areas(shape[1:])).any():
+                problem = (
+                    "the device's average leaves out the padding below and to the right, which the float model counts"
+                )
+                yield "warning", "pool-padding", problem, "Fine-tune, or pool without padding"
         case ops.Resize(factor=factor) if factor.bit_count() != 1:
             yield "error", "resize-factor", f"it resizes by {factor}", "Use a power of two"
         case ops.Resize(mode="bilinear", factor=factor) if factor > 4:
-            problem = f"the integers of a bilinear resize by {factor} are not known"
+            problem = f"the device runs a bilinear resize by {factor} in stages, which is another function"
             yield "error", "resize-factor", problem, "Stack resizes by 2 or 4"
 
 
-def _conv(target: "C7x", op: ops.Conv) -> Iterator[_Breach]:
-    kernel, (stride, across) = op.window.kernel, op.window.stride
-    if stride != across:
-        yield "error", "conv-stride", f"its strides are {stride} and {across}", "Use one stride for both axes"
-    elif op.depthwise and op.groups > 1:
-        if stride not in _DEPTHWISE.get(kernel, ()):
-            fix = "Use 3x3, 5x5 or 7x7 with stride 1 or 2, or 1x3 with stride 1"
-            yield "error", "depthwise-kernel", f"it is depthwise with a window of {op.window}", fix
-    elif (stride == 2 and max(kernel) > 7) or (stride == 4 and kernel != (11, 11)):
-        fix = "Use at most 7x7 with stride 2 and 11x11 with stride 4, or two layers"
-        yield "error", "conv-stride", f"its window is {op.window}", fix
-    elif stride == 3 and kernel == (3, 3) and target.soc in _SMALL_SOCS:
-        yield "error", "conv-stride", f"{target.soc.upper()} has no 3x3 convolution with stride 3", "Use stride 1 or 2"
-
-
-def _deconv(target: "C7x", op: ops.Deconv, bits: int) -> Iterator[_Breach]:
-    if not deconv_fits(op):
-        yield "error", "deconv-kernel", f"its window is {op.window}", "Use 2x2 or 4x4 with stride 2 and no dilation"
-    if op.groups > 1 and target.firmware < _GROUPED_DECONV_FROM:
-        problem = f"it needs a grouped deconvolution, which firmware {target.firmware} lacks"
-        yield (
-            "error",
-            "deconv-groups",
-            problem,
-            "Use a 2x2 or 4x4 kernel with groups=1, or an Upsample and a convolution",
-        )
-    if bits == 16 and target.soc in _SMALL_SOCS:
-        problem = f"{target.soc.upper()} has no 16-bit deconvolution"
-        yield "error", "deconv-bits", problem, "Keep it at 8 bits, or use an Upsample and a convolution"
-
-
-def _pool(op: ops.Pool, shape: ops.Shape) -> Iterator[_Breach]:
-    window = op.window
-    if max(window.kernel) > 3 or max(window.stride) > 2 or (window.kernel, window.stride) == ((2, 2), (1, 1)):
-        problem = f"its window is {window}; TI validates up to 3x3 with stride 1 or 2, except 2x2 with stride 1"
-        yield "warning", "pool-kernel", problem, "Stack smaller pools to be safe"
-    if op.kind == "average" and (shift_path.counted_areas(window, shape[1:]) != window.areas(shape[1:])).any():
-        problem = "the device's average leaves out the padding below and to the right, which the float model counts"
-        yield "warning", "pool-padding", problem, "Fine-tune, or pool without padding"
+def _mishandled(target: "C7x", op: ops.Op, shape: ops.Shape) -> windows.Refusal | None:
+    """What the compiler takes, but turns into something else."""
+    if isinstance(op, ops.Conv | ops.Pool) and windows.misplaces(op, shape):
+        return "uneven-padding", "the compiler would misplace its uneven padding", "Pad both sides alike"
+    if windows.cuts_patches(op, shape) and target.scale_type == 4 and not target.options.prequantized:
+        problem = "with 16-bit layers under scale type 4, the compiler takes a patch embedding apart"
+        return "conv-kernel", problem, "Use 8 bits throughout, or scale_type=0"
+    if isinstance(op, ops.Deconv):
+        if op.window.kernel[0] % 2:
+            return (
+                "deconv-kernel",
+                f"the compiler rewrites a deconvolution of {op.window}",
+                "Use 2x2 or 4x4 with stride 2",
+            )
+        if op.groups > 1 and not (op.depthwise and target.firmware >= GROUPED_DECONV_FROM):
+            return "deconv-groups", "the compiler misplaces the weights of its groups", "Use groups=1"
+    if isinstance(op, ops.Pool) and op.window.rounding == "ceil":
+        sizes = {replace(op.window, rounding=rounding).output_size(shape[1:]) for rounding in ("ceil", "caffe")}
+        if len(sizes) > 1 and windows.overhangs(op.window, shape[1:]):
+            problem = "with ceil_mode one of its windows starts in the padding, where ONNX and torch disagree"
+            return "pool-kernel", problem, "Drop ceil_mode or the padding"
+    return None
 
 
 def hazards(network: Network) -> list[Finding]:
@@ -128,9 +122,8 @@ def hazards(network: Network) -> list[Finding]:
 
 def _hazards(network: Network, layer: Layer, record: C7xRecord) -> Iterator[_Breach]:
     kernel, formats = record.kernel, [network.formats[data_id] for data_id in layer.inputs]
-    if kernel.evidence is Evidence.GUESS and ops.accumulates(layer.op):
-        problem = "it changes width on the multiplier path, where the device's integers are not known"
-        yield "warning", "mixed-precision", problem, "Use scale_type=1, or one width for all layers"
+    if record.caveat:
+        yield "warning", *record.caveat
     if not record.multiplies and ops.accumulates(layer.op) and any(format.zero_point for format in formats):
         problem = "its input has a zero point, which a Concat took over from its own inputs and this layer cannot read"
         yield "error", "zero-point", problem, "Put a convolution between them, or use scale_type=1"
@@ -140,10 +133,10 @@ def _hazards(network: Network, layer: Layer, record: C7xRecord) -> Iterator[_Bre
     elif layer.activation is Activation.RELU6 and kernel.output.span[1] > 6.1:
         problem = "its ReLU6 cuts off at 8, since an add, a concat or an output reads it and scales are powers of two"
         yield "warning", "relu6-bound", problem, "Fine-tune, so that the model learns that bound, or use scale_type=0"
-    if "bias_scale" in record.stored and kernel.bias is not None:
+    if "bias_scale" in record.stored and record.given.bias is not None:
         bits = max(kernel.output.bits, formats[0].bits)
         most = shift_path.bias_unit(bits, formats[0].signed) << bits - 1
-        wanted = float(np.abs(record.given.bias).max()) * kernel.accumulator_scale * kernel.output.drift
+        wanted = float(np.abs(values_of(record.given.bias)).max()) * kernel.accumulator_scale * kernel.output.drift
         if (lost := (wanted - most) * kernel.gain) > 1 and wanted > 1.02 * most:
             problem = (
                 f"its bias is {wanted / most:.3g} times what the device can add, an error of up to {lost:.0f} levels"

@@ -1,6 +1,7 @@
 """The path of the later devices: zero points, and a multiplier and a shift per channel. TI: high precision."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ import numpy as np
 from qemu_tidl.fixed.arrays import Array, beside, clipped_, double, on_host, rounded_away, rows, times_rows
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
-from qemu_tidl.targets.base import Evidence, Kernel
+from qemu_tidl.targets.base import Kernel, Operand
 from qemu_tidl.targets.c7x.record import C7xRecord, Coded, Job, f32, values_of
+from qemu_tidl.targets.c7x.shift_path import converter_kernel
 
 _MOST_SHIFT = 40
 _GAINS_AT_8_BITS = (f32(2.14e-8), f32(255))
@@ -33,37 +35,65 @@ def derive(job: Job) -> C7xRecord:
     output = output_format(job)
     match job.op:
         case ops.Input():
-            return C7xRecord(job.given, Kernel(output, Evidence.CONSISTENT, ties_away=True))
+            arrives = job.given.arrives
+            passes = arrives is not None and arrives.bits == output.bits
+            return C7xRecord(job.given, converter_kernel(arrives, arrives if arrives and passes else output, 0))
+        case ops.Constant():
+            levels = rounded_away(values_of(job.given.weight) * f32(output.inverse_scale) + f32(output.zero_point))
+            return C7xRecord(job.given, Kernel(output, table=levels.clip(output.low, output.high).astype(output.dtype)))
         case ops.Weighted():
             return _weighted(job, output)
-        case ops.Concat() as op:
-            return _concat(job, op, output)
+        case ops.Concat():
+            output, stored = _concat(job, output)
         case ops.Eltwise(kind="sum"):
-            return _sum(job, output)
-    return _product(job, output)
+            stored = _sum(job, output)
+        case _:
+            stored = _product(job, output)
+    return C7xRecord(job.given, kernel_of(job.op, job.inputs, stored, output), stored)
+
+
+def kernel_of(op: ops.Op, inputs: Sequence[Operand], stored: dict[str, Any], output: Format) -> Kernel:
+    """From what a compiled network holds. Its biases allow for the inputs' zero points, and a kernel's do not."""
+    multiplier, shift, bias = stored["multiplier"], stored["shift"], stored["bias"]
+    zeros = np.array([operand.format.zero_point for operand in inputs], np.float64)
+    fields: dict[str, Any] = {"gains": (1, 1)}
+    if isinstance(op, ops.Weighted):
+        fields = {"weight": stored["weight"]}
+        bias = bias + double(rows(stored["weight"])).sum(1) * zeros[0]
+    elif isinstance(op, ops.Concat):
+        # Each input has a multiplier and a shift of its own. Over the largest shift, they become plain gains.
+        gains, multiplier, shift = multiplier << shift.max() - shift, 1, int(shift.max())
+        bias = np.repeat((double(bias) + zeros) * gains, [operand.shape[op.axis] for operand in inputs])
+        bias = bias.reshape([-1 if axis == op.axis else 1 for axis in range(3)]) if bias.any() else None
+        fields["gains"] = tuple(gains.tolist())
+    elif ops.is_eltwise(op, "sum"):
+        fields["gains"] = stored["gains"]
+        bias = np.array([bias + zeros @ stored["gains"]])
+    else:
+        bias = np.array([bias], np.float64)
+    units = output.inverse_scale / (multiplier * 0.5**shift)
+    return Kernel(output, bias=bias, multiplier=multiplier, shift=shift, accumulator_scale=units, **fields)
 
 
 def output_format(job: Job) -> Format:
-    (low, high, _), bits = job.given.range, job.role.bits
+    (low, high, _), bits, is_input = job.given.range, job.role.bits, isinstance(job.op, ops.Input)
     inherits = isinstance(job.op, ops.Eltwise) and not any(operand.format.signed for operand in job.inputs)
-    unsigned = job.unsigned or inherits or (bits == 8 and job.role.asymmetric and low >= 0)
-    kind = Format(1, isinstance(job.op, ops.Dense) or not unsigned, bits)
+    is_above_zero = (bits == 8 and job.role.asymmetric and low >= 0) or (is_input and low > 0)
+    is_widened = job.given.arrives is not None and bits == 16 and job.role.asymmetric
+    unsigned = is_above_zero or inherits or (job.unsigned and not is_widened)
+    kind = Format(1, isinstance(job.op, ops.MatMul | ops.Constant) or not unsigned, bits)
     reach = max(abs(low), abs(high))
-    if not job.role.asymmetric:
-        return Format(float(f32(kind.high) / reach), kind.signed, bits)
+    is_plain_product = isinstance(job.op, ops.MatMul) and not job.given.range.clips
+    if is_input or not job.role.asymmetric or (is_plain_product and low >= 0 and job.inputs[0].format.signed):
+        return Format(float(f32(kind.high) / reach) if reach else math.inf, kind.signed, bits)
     scale = f32(kind.high - kind.low) / (high - low if low <= 0 <= high else reach)
     zero_point = min(max(int(rounded_away(f32(kind.high) - scale * high)), kind.low), kind.high)
     return Format(float(scale), kind.signed, bits, zero_point)
 
 
-def _evidence(job: Job) -> Evidence:
-    is_mixed = any(operand.format.bits != job.role.bits for operand in job.inputs)
-    return Evidence.GUESS if is_mixed else Evidence.EXACT
-
-
 def _weighted(job: Job, output: Format) -> C7xRecord:
     (input_scale,), output_scale, bits = job.scales, f32(output.inverse_scale), job.bits
-    is_matmul, room = isinstance(job.op, ops.Dense), 30 if bits == 8 else 53
+    is_matmul, room = isinstance(job.op, ops.MatMul), 30 if bits == 8 else 53
 
     def fitted(scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return fit(output_scale / (scale * input_scale), _MOST_SHIFT if bits == 8 else 64, upward=is_matmul)
@@ -81,7 +111,6 @@ def _weighted(job: Job, output: Format) -> C7xRecord:
         multiplier, shift = np.where(refits, fitted(scale), (multiplier, shift))
     kernel = Kernel(
         output,
-        _evidence(job),
         weight=weight,
         bias=bias if offset is None else bias + offset,
         multiplier=multiplier,
@@ -139,7 +168,7 @@ def _within_room(job: Job, output: Format, scale: np.ndarray, room: int) -> tupl
     return scale, weight, rounded_away(bias), offset
 
 
-def _sum(job: Job, output: Format) -> C7xRecord:
+def _sum(job: Job, output: Format) -> dict[str, Any]:
     ratios = [f32(output.inverse_scale) / scale for scale in job.scales]
     unit = max(ratios) / f32(1 << job.bits - 2)
     shift = max(0, min(_MOST_SHIFT, 8 - math.frexp(unit)[1]))
@@ -149,52 +178,22 @@ def _sum(job: Job, output: Format) -> C7xRecord:
     gains = tuple(int(rounded_away(min(ratio / gain, f32((1 << job.bits - 1) - 1)))) for ratio in ratios)
     level = f32(output.zero_point) - f32(zeros[0]) * ratios[0] - f32(zeros[1]) * ratios[1]
     bias = int(rounded_away(level * (f32(1) / gain)))
-    kernel = Kernel(
-        output,
-        _evidence(job),
-        bias=np.array([bias + gains[0] * zeros[0] + gains[1] * zeros[1]], np.float64),
-        gains=gains,
-        multiplier=multiplier,
-        shift=shift,
-        accumulator_scale=output.inverse_scale / float(gain),
-    )
-    return C7xRecord(job.given, kernel, {"bias": bias})
+    return {"multiplier": multiplier, "shift": shift, "bias": bias, "gains": gains}
 
 
-def _product(job: Job, output: Format) -> C7xRecord:
+def _product(job: Job, output: Format) -> dict[str, Any]:
     (first, second), scale = job.scales, f32(output.inverse_scale)
     multiplier, shift = map(int, fit(scale * (f32(1) / first) * (f32(1) / second)))
     bias = int(rounded_away(f32(output.zero_point) / scale * first * second))
-    kernel = Kernel(
-        output,
-        _evidence(job),
-        bias=np.array([bias], np.float64),
-        gains=(1, 1),
-        multiplier=multiplier,
-        shift=shift,
-        accumulator_scale=float(first * second),
-    )
-    return C7xRecord(job.given, kernel, {"bias": bias})
+    return {"multiplier": multiplier, "shift": shift, "bias": bias}
 
 
-def _concat(job: Job, op: ops.Concat, output: Format) -> C7xRecord:
-    """Each input has a multiplier and a shift of its own. Over the largest shift, they become plain gains."""
+def _concat(job: Job, output: Format) -> tuple[Format, dict[str, Any]]:
+    """It takes over a format that all its inputs share."""
     formats = [operand.format for operand in job.inputs]
     output = formats[0] if len(set(formats)) == 1 else output
     scale, scales = f32(output.inverse_scale), np.array(job.scales)
     multipliers, shifts = fit(scale / scales)
     zeros = np.array([format.zero_point for format in formats], f32)
     biases = np.trunc(f32(output.zero_point) * (scales / scale) - zeros)
-    shift = int(shifts.max())
-    gains = multipliers << shift - shifts
-    along_axis = [-1 if axis == op.axis else 1 for axis in range(3)]
-    bias = np.repeat((double(biases) + zeros) * gains, [operand.shape[op.axis] for operand in job.inputs])
-    kernel = Kernel(
-        output,
-        _evidence(job),
-        bias=bias.reshape(along_axis) if bias.any() else None,
-        gains=tuple(gains.tolist()),
-        shift=shift,
-        accumulator_scale=output.inverse_scale * 2.0**shift,
-    )
-    return C7xRecord(job.given, kernel, {"bias": biases, "multiplier": multipliers, "shift": shifts})
+    return output, {"multiplier": multipliers, "shift": shifts, "bias": biases}

@@ -1,21 +1,32 @@
-"""The compiler's convolutions, scales and pools work on maps, so a flat layer is one of them between reshapes."""
+"""The names that TI's compiler gives its layers, and their types."""
 
 from qemu_tidl.graph import ops
-from qemu_tidl.graph.graph import Graph, Layer
 
-RESHAPED_INPUT, MAP = ":input", ":map"
-"""Behind a flat layer's name: what its operation reads, and what it writes."""
+INTEGER_SIDE = "_netFormat"
+"""Behind a float input's or output's name: the same tensor in integers."""
+BEFORE_CROP = "_cropLayer"
+RESIZE_STAGE = "_TIDL_"
+
+_TYPES: dict[type[ops.Op], str] = {
+    ops.Input: "DataConvert",
+    ops.Copy: "DataConvert",
+    ops.Constant: "ConstData",
+    ops.Conv: "Convolution",
+    ops.Dense: "Convolution",
+    ops.Deconv: "Deconv2D",
+    ops.Gemm: "InnerProduct",
+    ops.MatMul: "InnerProduct",
+    ops.Scale: "BatchNorm",
+    ops.LeakyTable: "BatchNorm",
+    ops.Pool: "Pooling",
+    ops.GlobalPool: "Pooling",
+    ops.Eltwise: "EltWise",
+    ops.Flatten: "Reshape",
+    ops.Part: "Slice",
+    ops.ArgMax: "ArgOp",
+}
 
 
-def flat_tensors(graph: Graph) -> set[int]:
-    flat: set[int] = set()
-    for layer in graph.layers:
-        flattens = isinstance(layer.op, ops.Dense | ops.Flatten) or getattr(layer.op, "flat", False)
-        if flattens or flat.intersection(layer.inputs):
-            flat.update(layer.outputs)
-    return flat
-
-
-def works_on_a_map(layer: Layer, flat: set[int]) -> bool:
-    """Whether its output is flat only after a reshape."""
-    return isinstance(layer.op, ops.Weighted | ops.GlobalPool) and layer.outputs[0] in flat
+def layer_type(op: ops.Op) -> str:
+    """What stands between `TIDL_` and `Layer`."""
+    return _TYPES.get(type(op), type(op).__name__)

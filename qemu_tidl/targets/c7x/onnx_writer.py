@@ -1,134 +1,227 @@
-"""The ONNX file for TI's compiler: each layer's parameters, and its range as a Clip or as a QDQ pair."""
+"""The ONNX file for TI's compiler: float parameters, a Clip for each range that takes one, and every shape."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
 import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
 
+from qemu_tidl.fixed.arrays import swap_channel_axes
+from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
-from qemu_tidl.graph.graph import Graph, Layer
-from qemu_tidl.graph.window import Pair
-from qemu_tidl.targets.base import Network, Parameters
-from qemu_tidl.targets.c7x import naming
-from qemu_tidl.targets.c7x.record import C7xRecord, Coded, Given, Quantizer, as_convolution, f32, values_of
-from qemu_tidl.targets.onnx_writer import Writer
+from qemu_tidl.graph.graph import Layer
+from qemu_tidl.targets.base import Network
+from qemu_tidl.targets.c7x import windows
+from qemu_tidl.targets.c7x.naming import layer_type
+from qemu_tidl.targets.c7x.record import C7xRecord, Given, Range, as_convolution, f32, values_of
+from qemu_tidl.targets.c7x.roles import vanishes
+
+_PURPOSE = "For TI's compiler, with compile_options.json. Elsewhere its results are only close to the device's."
+_NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+_BILINEAR = {"mode": "linear", "coordinate_transformation_mode": "half_pixel"}
 
 
-def encode(network: Network, as_qdq: bool) -> bytes:
-    return _CompilerWriter(network.graph, as_qdq).model(network.records).SerializeToString()
+@dataclass(frozen=True)
+class Written:
+    """A tensor of the file that one of the compiler's layers may be named after."""
+
+    name: str
+    dimensions: tuple[int, ...]
+    types: tuple[str, ...]
+    """Those that this layer may have, since a reshape may vanish and hand its name to the layer before."""
+    range: Range
+    format: Format
 
 
-class _CompilerWriter(Writer):
-    opset, ir_version = 13, 7
-    purpose = "For TI's compiler, with compile_options.json. Elsewhere its results are only close to the device's."
+class Writer:
+    """The node that writes a tensor has that tensor's name."""
 
-    def __init__(self, graph: Graph, as_qdq: bool) -> None:
-        self.flat = naming.flat_tensors(graph)
-        super().__init__(graph, {data_id: 2 if data_id in self.flat else 4 for data_id in graph.shapes})
-        self.as_qdq = as_qdq
-        self.quantizers: dict[int, Quantizer] = {}
-        self.quantized_inputs: dict[int, str] = {}
+    def __init__(self, network: Network, names: dict[int, str]) -> None:
+        self.network, self.graph, self.names = network, network.graph, names
+        self.written: list[Written] = []
+        self.filter_inputs: list[tuple[ops.Op, Written]] = []
+        self._tensors: dict[int, Written] = {}
+        self._maps: dict[int, Written] = {}
+        """For a flat tensor, its values as C x 1 x 1, if a layer wrote them so."""
+        self._file = onnx.GraphProto(name="model")
+        for layer, record in zip(self.graph.layers, network.records, strict=True):
+            self._layer(layer, record)
+        self._outputs = [self._tensor(data_id).name for data_id in self.graph.outputs]
+
+    @property
+    def node_count(self) -> int:
+        return len(self._file.node)
+
+    def serialized(self) -> bytes:
+        declared = {value.name: value for value in self._file.value_info}
+        graph = onnx.GraphProto(name="model", node=self._file.node, input=self._file.input)
+        graph.output.extend(declared.pop(name) for name in self._outputs)
+        graph.value_info.extend(declared.values())
+        opsets = [helper.make_opsetid("", 13)]
+        model = helper.make_model(
+            graph, opset_imports=opsets, ir_version=7, producer_name="qemu_tidl", doc_string=_PURPOSE
+        )
+        model.graph.initializer.extend(self._file.initializer)
+        return model.SerializeToString()
 
     def _layer(self, layer: Layer, record: C7xRecord) -> None:
-        first, given, quantizer = len(self.nodes), record.given, self._quantizer(layer, record)
-        if isinstance(layer.op, ops.Input):
-            if quantizer:
-                self.quantized_inputs[layer.outputs[0]] = self._qdq(layer, layer.name, quantizer)
-            return
-        inputs = [self.quantized_inputs.get(i) or self.graph.tensor_name(i) for i in layer.inputs]
-        on_a_map = naming.works_on_a_map(layer, self.flat)
-        if given.weight is None:
-            x = self._op(layer, inputs, Parameters())
-        else:
-            x = self._with_parameters(layer, self._as_map(layer, inputs[0]) if on_a_map else inputs[0], given)
-        if quantizer:
-            self._qdq(layer, x, quantizer)
-        elif given.bounds is not None and given.range.clips:
-            ends = {"min": given.range.low, "max": given.range.high}
-            self._node(layer, "Clip", [x, *(self._constant(layer, role, np.array(end)) for role, end in ends.items())])
-        if on_a_map:
-            self._reshape(layer, self._call_last(layer.name + naming.MAP), self._dimensions(layer.outputs[0]))
-        self._name_run(layer, first)
-
-    def _as_map(self, layer: Layer, x: str) -> str:
-        size = prod(self.graph.shapes[layer.inputs[0]])
-        self._reshape(layer, x, (1, size, 1, 1) if isinstance(layer.op, ops.Dense) else (1, 1, 1, size))
-        return self._call_last(layer.name + naming.RESHAPED_INPUT)
-
-    def _call_last(self, name: str) -> str:
-        self.nodes[-1].output[0] = name
-        return name
-
-    def _quantizer(self, layer: Layer, record: C7xRecord) -> Quantizer | None:
-        """Calibration is skipped only if pools and resizes state a range too, although they keep their input's."""
-        quantizer, format = record.given.bounds, record.kernel.output
-        if quantizer is None and self.as_qdq and not isinstance(layer.op, ops.ArgMax):
-            quantizer = self.quantizers.get(layer.inputs[0]) or Quantizer(
-                f32(format.scale), format.zero_point, format.signed
+        op, data_id, given = layer.op, layer.outputs[0], record.given
+        name, dimensions = self.names[data_id], (1, *self.graph.shapes[data_id])
+        result = Written(
+            name, dimensions, (layer_type(op),), given.bounds or Range(f32(0), f32(255)), record.kernel.output
+        )
+        if isinstance(op, ops.Input):
+            self._tensors[data_id] = self._input(
+                op, replace(result, dimensions=(1, dimensions[3]) if op.flat else dimensions), given
             )
-        if not isinstance(quantizer, Quantizer):
-            return None
-        self.quantizers.update(dict.fromkeys(layer.outputs, quantizer))
-        return None if isinstance(layer.op, ops.Flatten | ops.Slice | ops.Crop) else quantizer
+        elif isinstance(op, ops.Dense):
+            conv = as_convolution(op)
+            assert isinstance(conv, ops.Conv)
+            x = self._maps.get(layer.inputs[0]) or self._reshape(
+                self._tensor(layer.inputs[0]), f"{name}:input", (1, op.in_features, 1, 1)
+            )
+            result = replace(result, name=f"{name}:map", dimensions=(1, op.out_features, 1, 1))
+            self._maps[data_id] = self._weighted(conv, x, given, result)
+        elif vanishes(self.graph, layer) and not self._is_single_average(layer.inputs[0]):
+            self._maps[data_id] = self._tensor(layer.inputs[0])
+        elif isinstance(op, ops.Slice):
+            self._parts(layer, op)
+        else:
+            inputs = [self._tensor(source) for source in layer.inputs]
+            is_flat = len(inputs[0].dimensions) == 2 or isinstance(op, ops.Flatten) or getattr(op, "flat", False)
+            result = replace(result, dimensions=(1, dimensions[3])) if is_flat else result
+            self._tensors[data_id] = self._op(layer, inputs, given, result)
 
-    def _qdq(self, layer: Layer, x: str, quantizer: Quantizer) -> str:
-        grid = [
-            self._constant(layer, "step", np.array(quantizer.step)),
-            self._constant(
-                layer, "zero_point", np.array(quantizer.zero_point, np.int8 if quantizer.signed else np.uint8)
-            ),
-        ]
-        return self._node(layer, "DequantizeLinear", [self._node(layer, "QuantizeLinear", [x, *grid]), *grid])
+    def _tensor(self, data_id: int) -> Written:
+        """In the shape that the model gives it. A Linear's output is flattened only if something needs that."""
+        if data_id not in self._tensors:
+            source = self._maps[data_id]
+            self._tensors[data_id] = self._reshape(source, self.names[data_id], (1, prod(source.dimensions)))
+        return self._tensors[data_id]
 
-    def _with_parameters(self, layer: Layer, x: str, given: Given) -> str:
-        op = as_convolution(layer.op)
-        assert isinstance(op, ops.Weighted)
-        if isinstance(given.weight, Coded):
-            assert isinstance(op, ops.Conv)
-            inputs = [
-                x,
-                self._coded(
-                    layer, "weight", given.weight.codes.reshape(op.weight_shape).astype(np.int8), given.weight.step
-                ),
-            ]
-            if given.bias is not None:
-                inputs.append(self._coded(layer, "bias", given.bias.codes.astype(np.int32), given.bias.step))
-            return self._filter(layer, op, inputs)
-        if given.slope is None or given.bias is not None or (given.weight != 1).any():
-            x = self._weighted(layer, op, x, Parameters(given.weight.reshape(op.weight_shape), values_of(given.bias)))
-        if given.slope is None:
-            return x
-        return self._node(layer, "PRelu", [x, self._constant(layer, "slope", given.slope.reshape(-1, 1, 1))])
+    def _input(self, op: ops.Input, result: Written, given: Given) -> Written:
+        kind = TensorProto.UINT8 if given.arrives else TensorProto.FLOAT
+        self._file.input.append(helper.make_tensor_value_info(result.name, kind, result.dimensions))
+        if given.arrives:
+            return self._node("Cast", [result.name], replace(result, name=f"{result.name}:float"), to=TensorProto.FLOAT)
+        self.written.append(result)
+        return result
 
-    def _coded(self, layer: Layer, role: str, codes: np.ndarray, step: np.ndarray) -> str:
-        parts = {role: codes, f"{role}_step": step, f"{role}_zero_point": np.zeros(len(step), codes.dtype)}
-        return self._node(layer, "DequantizeLinear", [self._constant(layer, *part) for part in parts.items()], axis=0)
-
-    def _op(self, layer: Layer, inputs: list[str], parameters: Parameters) -> str:
-        def integers(**lists: Any) -> list[str]:
-            return [self._constant(layer, role, np.array(values, np.int64)) for role, values in lists.items()]
-
-        match layer.op:
-            case ops.GlobalPool(kind=kind):
-                return self._node(layer, f"Global{kind.title()}Pool", inputs)
-            case ops.Slice(channels=channels):
-                return self._node(layer, "Split", inputs + integers(split=channels), axis=1)
-            case ops.Crop(offset=offset, size=size):
-                return self._node(
-                    layer, "Slice", inputs[:1] + integers(starts=offset, ends=np.add(offset, size), axes=(2, 3))
+    def _op(self, layer: Layer, inputs: list[Written], given: Given, result: Written) -> Written:
+        op, x, names = layer.op, inputs[0], [x.name for x in inputs]
+        result = result if given.bounds or isinstance(op, ops.ArgMax) else replace(result, range=x.range)
+        match op:
+            case ops.Scale() if len(x.dimensions) == 2:
+                row = self._reshape(x, f"{result.name}:input", (1, 1, *x.dimensions))
+                row = self._weighted(
+                    op, row, given, replace(result, name=f"{result.name}:map", dimensions=row.dimensions)
                 )
+                return self._reshape(row, result.name, result.dimensions)
+            case ops.Weighted():
+                if isinstance(op, ops.Conv) and self._is_single_average(layer.inputs[0]):
+                    # Without these, the compiler would turn a 1x1 convolution into an inner product.
+                    flat = self._reshape(x, f"{result.name}:flat", x.dimensions[:2])
+                    x = self._reshape(flat, f"{result.name}:input", x.dimensions)
+                return self._weighted(op, x, given, result)
+            case ops.Eltwise():
+                return self._clipped({"sum": "Add", "product": "Mul"}[op.kind], names, result)
+            case ops.Concat():
+                return self._clipped("Concat", names, result, axis=1 if len(x.dimensions) == 2 else op.axis + 1)
+            case ops.Pool(window=window):
+                geometry = {"kernel_shape": window.kernel, "strides": window.stride, "pads": window.padding * 2}
+                geometry |= {"count_include_pad": 1} if op.kind == "average" else {}  # type: ignore[dict-item]
+                overhangs = windows.overhangs(window, (x.dimensions[2], x.dimensions[3]))
+                return self._node(f"{op.kind.title()}Pool", names, result, ceil_mode=int(overhangs), **geometry)
+            case ops.GlobalPool(flat=flat):
+                pooled = replace(result, name=result.name + ":map" * flat, dimensions=(*x.dimensions[:2], 1, 1))
+                pooled = self._node("GlobalAveragePool", names, pooled)
+                return self._reshape(pooled, result.name, result.dimensions) if flat else pooled
+            case ops.Crop(offset=(top, left), size=(height, width)):
+                if width == x.dimensions[3]:
+                    return self._slice(x, result.name, 2, top, height)
+                x = self._slice(x, f"{result.name}:rows", 2, top, height) if height < x.dimensions[2] else x
+                return self._slice(x, result.name, 3, left, width)
             case ops.Resize(mode=mode, factor=factor):
-                scales = self._constant(layer, "scales", np.array([1, 1, factor, factor], f32))
-                sampling = {"mode": "linear", "coordinate_transformation_mode": "half_pixel"}
-                if mode == "nearest":
-                    sampling = {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-                return self._node(layer, "Resize", [inputs[0], "", scales], **sampling)
-        return super()._op(layer, inputs, parameters)
+                scales = self._constant(result.name, "scales", np.array([1, 1, factor, factor], f32))
+                return self._node(
+                    "Resize", [x.name, "", scales], result, **(_NEAREST if mode == "nearest" else _BILINEAR)
+                )
+            case ops.ArgMax():
+                return self._node("ArgMax", names, result, axis=1, keepdims=1)
+        assert isinstance(op, ops.Flatten)
+        return self._reshape(x, result.name, result.dimensions)
 
-    def _pool(self, layer: Layer, pool: ops.Pool, x: str, size: Pair) -> str:
-        window = pool.window
-        overhangs = window.output_size(size) != replace(window, rounding="floor").output_size(size)
-        geometry = {"kernel_shape": window.kernel, "strides": window.stride, "pads": window.padding * 2}
-        counting = {"count_include_pad": 1} if pool.kind == "average" else {}
-        return self._node(layer, f"{pool.kind.title()}Pool", [x], ceil_mode=int(overhangs), **geometry, **counting)
+    def _is_single_average(self, data_id: int) -> bool:
+        op = self.graph.producers[data_id].op
+        return (
+            isinstance(op, ops.Pool | ops.GlobalPool)
+            and op.kind == "average"
+            and self.graph.shapes[data_id][1:] == (1, 1)
+        )
+
+    def _parts(self, layer: Layer, op: ops.Slice) -> None:
+        """One Slice for each part that is read, since a Split cannot be given its ranges."""
+        for data_id, count, stop in zip(layer.outputs, op.channels, np.cumsum(op.channels).tolist(), strict=True):
+            if self.graph.consumers[data_id] or data_id in self.graph.outputs:
+                self._tensors[data_id] = self._slice(
+                    self._tensor(layer.inputs[0]), self.names[data_id], 1, stop - count, count
+                )
+
+    def _weighted(self, op: ops.Weighted, x: Written, given: Given, result: Written) -> Written:
+        if given.slope is not None:
+            return self._node(
+                "PRelu", [x.name, self._constant(result.name, "slope", given.slope.reshape(-1, 1, 1))], result
+            )
+        weight = values_of(given.weight).reshape(op.weight_shape)
+        parameters = {"weight": swap_channel_axes(weight, op.groups) if isinstance(op, ops.Deconv) else weight}
+        if given.bias is not None or isinstance(op, ops.Scale):
+            parameters["bias"] = np.zeros(len(weight)) if given.bias is None else values_of(given.bias)
+        if isinstance(op, ops.Scale):
+            parameters |= {"mean": np.zeros(len(weight)), "var": np.ones(len(weight))}
+        inputs = [
+            x.name,
+            *(self._constant(result.name, role, values.astype(f32)) for role, values in parameters.items()),
+        ]
+        if not isinstance(op, ops.Filter):
+            return self._clipped("BatchNormalization", inputs, result, epsilon=0.0)
+        self.filter_inputs.append((op, x))
+        window, kind = op.window, "Conv" if isinstance(op, ops.Conv) else "ConvTranspose"
+        geometry = {"kernel_shape": window.kernel, "strides": window.stride, "dilations": window.dilation}
+        return self._clipped(
+            kind, inputs, result, pads=window.padding + window.far_padding, group=op.groups, **geometry
+        )
+
+    def _slice(self, x: Written, name: str, axis: int, start: int, count: int) -> Written:
+        bounds = {"starts": start, "ends": start + count, "axes": axis, "steps": 1}
+        inputs = [x.name, *(self._constant(name, role, np.array([value], np.int64)) for role, value in bounds.items())]
+        dimensions = (*x.dimensions[:axis], count, *x.dimensions[axis + 1 :])
+        return self._node("Slice", inputs, replace(x, name=name, dimensions=dimensions, types=("Slice", "Crop")))
+
+    def _reshape(self, x: Written, name: str, dimensions: tuple[int, ...]) -> Written:
+        result = replace(x, name=name, dimensions=dimensions, types=tuple(dict.fromkeys([*x.types, "Reshape"])))
+        return self._node("Reshape", [x.name, self._constant(name, "shape", np.array(dimensions, np.int64))], result)
+
+    def _clipped(self, kind: str, inputs: Sequence[str], result: Written, **attributes: Any) -> Written:
+        raw = f"{result.name}:{kind}"
+        self._append(kind, inputs, raw, result.dimensions, attributes)
+        ends = {"min": result.range.low, "max": result.range.high}
+        return self._node(
+            "Clip", [raw, *(self._constant(result.name, role, np.array(end)) for role, end in ends.items())], result
+        )
+
+    def _node(self, kind: str, inputs: Sequence[str], result: Written, **attributes: Any) -> Written:
+        self._append(kind, inputs, result.name, result.dimensions, attributes)
+        self.written.append(result)
+        return result
+
+    def _append(self, kind: str, inputs: Sequence[str], name: str, dimensions: Sequence[int], attributes: dict) -> None:
+        self._file.node.append(helper.make_node(kind, inputs, [name], name, **attributes))
+        element = TensorProto.INT64 if kind == "ArgMax" else TensorProto.FLOAT
+        self._file.value_info.append(helper.make_tensor_value_info(name, element, dimensions))
+
+    def _constant(self, owner: str, role: str, values: np.ndarray) -> str:
+        self._file.initializer.append(numpy_helper.from_array(values, name := f"{owner}:{role}"))
+        return name

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qemu_tidl.fixed.arrays import Array, on_host, times_rows
+from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.window import Window
 from qemu_tidl.targets.base import Kernel, Operand
@@ -16,8 +17,8 @@ f32 = np.float32
 
 
 def as_convolution(op: ops.Op) -> ops.Op:
-    """A Gemm never takes the multiplier path and a MatMul cannot be unsigned, so a Dense is a 1x1 convolution."""
-    return ops.Conv(op.in_features, op.out_features, Window((1, 1))) if isinstance(op, ops.Dense) else op
+    """A Gemm never takes the multiplier path and a MatMul cannot be unsigned, so a Linear is a 1x1 convolution."""
+    return ops.Conv(op.in_features, op.out_features, Window((1, 1))) if type(op) is ops.Dense else op
 
 
 class Options(NamedTuple):
@@ -27,6 +28,8 @@ class Options(NamedTuple):
     keep_scales: bool = False
     """Calibration flag 64: no scale gives way to a bias."""
     prequantized: bool = False
+    exact_uniform_scales: bool = False
+    """Off TDA4VM, a BatchNorm whose channels are all alike has rules of its own."""
 
 
 class Role(NamedTuple):
@@ -37,10 +40,15 @@ class Role(NamedTuple):
     multiplies: bool = False
     """On the multiplier path (TI: high precision), not the shift path (TI: high throughput)."""
     asymmetric: bool = False
+    """Whether all that read it can take a zero point. An input never has one."""
     centred: bool = False
     """Asymmetric to the compiler, but a reader further on needs its zero point to be 0."""
     stretches: bool = False
     """Whether its ReLU6 may move to 8, because its readers' weights can undo that."""
+    wide_weights: bool = False
+    """Whether it computes in 16 bits even if its tensors have 8."""
+    shares_converters: bool = False
+    """For an input: whether there are others. One option gives a converter to all of them or to none."""
 
 
 class Range(NamedTuple):
@@ -51,7 +59,7 @@ class Range(NamedTuple):
 
 
 class Quantizer(NamedTuple):
-    """An activation's QuantizeLinear."""
+    """An activation's grid, as a QuantizeLinear states it."""
 
     step: np.float32
     zero_point: int
@@ -65,7 +73,7 @@ class Quantizer(NamedTuple):
 
 
 class Coded(NamedTuple):
-    """A parameter's DequantizeLinear, with one step per output channel."""
+    """A parameter that lies on a grid, with one step per output channel."""
 
     codes: Array
     step: np.ndarray
@@ -79,15 +87,19 @@ def values_of(parameter: Array | Coded) -> Array:
 class Given:
     """All that the exported files say about one layer."""
 
-    bounds: Range | Quantizer | None = None
+    bounds: Range | None = None
     weight: Array | Coded = None
     bias: Array | Coded = None
     slope: Array = None
+    arrives: Format | None = None
+    """For an input that arrives as integers. Without `bounds`, no converter follows."""
+    last_wins: bool = False
+    """An ArgMax's `select_last_index`."""
 
     @property
     def range(self) -> Range:
         assert self.bounds is not None
-        return self.bounds.range if isinstance(self.bounds, Quantizer) else self.bounds
+        return self.bounds
 
 
 class Peaks(NamedTuple):
@@ -109,7 +121,7 @@ class Peaks(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """One layer as the compiler sees it. A `Dense` op is a MatMul."""
+    """One layer as the compiler sees it."""
 
     op: ops.Op
     inputs: Sequence[Operand]
@@ -118,16 +130,18 @@ class Job:
     role: Role
     options: Options
     rectifies: bool = False
-    """Whether it ends in a plain ReLU."""
-    next_bias: float | None = None
-    """How large its readers' biases are beside their weights. None leaves no room for them."""
+    """Whether it ends in a ReLU, or in a Clip from zero."""
+    finest_scale: float | None = None
+    """The largest scale of an unsigned output that leaves room for its readers' biases. None leaves no room."""
     trust_codes: bool = False
     """Take coded weights as the result of rounding their own values. An export proves that they are."""
 
     @property
     def bits(self) -> int:
         """What it computes in."""
-        return max([self.role.bits, *(operand.format.bits for operand in self.inputs)])
+        return max(
+            [16 if self.role.wide_weights else self.role.bits, *(operand.format.bits for operand in self.inputs)]
+        )
 
     @property
     def scales(self) -> list[np.float32]:
@@ -139,7 +153,9 @@ class Job:
         bounds = self.given.range
         if bounds.clips or self.rectifies:
             return self.rectifies or bool(bounds.low >= 0)
-        inherits = not isinstance(self.op, ops.Weighted | ops.Input)
+        if self.given.arrives:
+            return not self.given.arrives.signed
+        inherits = not isinstance(self.op, ops.Weighted | ops.Input | ops.LeakyTable)
         return inherits and not any(operand.format.signed for operand in self.inputs)
 
 
@@ -150,6 +166,8 @@ class C7xRecord:
     stored: dict[str, Any] = field(default_factory=dict)
     """What the compiled network holds besides, where the kernel has it in another form or not at all."""
     multiplies: bool = False
+    caveat: tuple[str, str, str] | None = None
+    """The code, problem and fix of a way in which it differs from the file that it was compiled from."""
 
     def on_host(self) -> "C7xRecord":
         """With copies in NumPy for all of a model's tensors."""
@@ -164,4 +182,4 @@ class C7xRecord:
 
         arrays = {name: getattr(self.kernel, name) for name in ("weight", "bias", "slope")}
         kernel = replace(self.kernel, **copied(arrays))
-        return C7xRecord(Given(**copied(vars(self.given))), kernel, copied(self.stored), self.multiplies)
+        return replace(self, given=Given(**copied(vars(self.given))), kernel=kernel, stored=copied(self.stored))

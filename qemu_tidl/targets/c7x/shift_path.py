@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,11 @@ from qemu_tidl.fixed.arrays import Array, clipped_, double, rounded_away, single
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.window import Pair, Window
-from qemu_tidl.targets.base import Evidence, Kernel
-from qemu_tidl.targets.c7x.record import C7xRecord, Job, Peaks, f32, values_of
+from qemu_tidl.targets.base import Evidence, Kernel, Operand
+from qemu_tidl.targets.c7x.record import C7xRecord, Job, Peaks, Role, f32, values_of
 
 NEGLIGIBLE = 1e-15
 """A parameter tensor below this counts as zeros."""
-
-_GLOBAL_POOL_BITS = 12
 
 
 def ceil_log2(value: Any) -> int:
@@ -35,33 +32,93 @@ def codes(values: Array, scale: Any, bits: int) -> Array:
 
 
 def derive(job: Job) -> C7xRecord:
-    if isinstance(job.op, ops.Weighted):
-        return _weighted(job)
-    scales, gains = job.scales, (1, 1)  # type: list[np.float32], tuple[Any, ...]
     match job.op:
         case ops.Input():
-            units = f32(1 << job.bits - 1)
-        case ops.Eltwise(kind="product"):
-            units = scales[0] * scales[1]
-        case ops.Eltwise():
-            units = min(scales) * f32(1 << job.bits - 2)
-        case ops.Concat():
-            units = min(scales) * f32(1 << job.bits - 1)
-        case ops.Pool(window=window):
-            is_halving = job.bits == 8 and window.kernel in ((2, 2), (3, 3)) and window.stride == (2, 2)
-            one = 1 << (8 if is_halving else 12)
-            units, gains = scales[0] * f32(one), (one // counted_areas(window, job.inputs[0].shape[1:]),)
+            return _converter(job)
+        case ops.Constant():
+            return _constant(job)
+        case ops.Weighted():
+            stored = _quantized_parameters(job)
+            units = stored["weight_scale"] * job.scales[0]
         case _:
-            one = 1 << _GLOBAL_POOL_BITS
-            units, gains = scales[0] * f32(one), (math.floor(one / math.prod(job.inputs[0].shape[1:]) + 0.5),)
-    kernel = _output_stage(job, units)
-    if isinstance(job.op, ops.Concat) or job.op == ops.Eltwise("sum"):
-        units = f32(kernel.output.inverse_scale) * f32(2.0**kernel.shift)
-        gains = tuple(int(units / scale) for scale in scales)
-    if isinstance(job.op, ops.Input):
-        evidence = Evidence.EXACT if job.bits == 8 else Evidence.CONSISTENT
-        return C7xRecord(job.given, Kernel(kernel.output, evidence, ties_away=True), {"shift": kernel.shift})
-    return C7xRecord(job.given, replace(kernel, gains=gains, accumulator_scale=float(units)))
+            stored, units = {}, _units(job.op, job.inputs, job.bits)
+    shift, output = output_stage(job, units)
+    return C7xRecord(job.given, kernel_of(job.op, job.inputs, job.bits, stored, shift, output), stored)
+
+
+def kernel_of(
+    op: ops.Op, inputs: Sequence[Operand], bits: int, stored: dict[str, Any], shift: int, output: Format
+) -> Kernel:
+    """From what a compiled network holds for a layer that computes in `bits`."""
+    source, fields = inputs[0], {}  # type: Operand, dict[str, Any]
+    scales = [f32(operand.format.inverse_scale) for operand in inputs]
+    if isinstance(op, ops.Weighted):
+        units, fields["weight"] = stored["weight_scale"] * scales[0], stored["weight"]
+        if "exact_bias" in stored:
+            fields["bias"] = stored["exact_bias"]
+        elif "bias" in stored:
+            fields["bias"] = effective_bias(stored["bias"], units / stored["bias_scale"], bits, source.format.signed)
+        if "slope" in stored:
+            # In double, then rounded: a GPU divides float32 by a number through its reciprocal.
+            slope = single(double(stored["slope"] * 256) / float(stored["slope_scale"]))
+            fields["slope"] = truncated(slope * 2.0 ** (bits - 8)) * 2.0**-bits
+    elif isinstance(op, ops.Concat) or ops.is_eltwise(op, "sum"):
+        units = f32(output.inverse_scale) * f32(2.0**shift)
+        fields["gains"] = tuple(int(units / scale) for scale in scales)
+    else:
+        units, one = _units(op, inputs, bits), _pool_unit(op, bits)
+        if isinstance(op, ops.Pool):
+            fields["gains"] = (one // counted_areas(op.window, source.shape[1:]),)
+        else:
+            is_pool = isinstance(op, ops.GlobalPool)
+            fields["gains"] = (math.floor(one / math.prod(source.shape[1:]) + 0.5),) if is_pool else (1, 1)
+    if bits > output.bits:  # it rounds to 16 bits and then drops the low byte
+        fields |= {"half": 2.0**-9 * (shift > 8), "evidence": Evidence.EXACT if shift >= 8 else Evidence.GUESS}
+    return Kernel(output, shift=shift, accumulator_scale=float(units), **fields)
+
+
+def _units(op: ops.Op, inputs: Sequence[Operand], bits: int) -> np.float32:
+    """The accumulator's scale in a layer without weights."""
+    scales = [f32(operand.format.inverse_scale) for operand in inputs]
+    match op:
+        case ops.Eltwise(kind="product"):
+            return scales[0] * scales[1]
+        case ops.Eltwise():
+            return min(scales) * f32(1 << bits - 2)
+        case ops.Concat():
+            return min(scales) * f32(1 << bits - 1)
+    return scales[0] * f32(_pool_unit(op, bits))
+
+
+def _pool_unit(op: ops.Op, bits: int) -> int:
+    """What an average's reciprocal is a fraction of."""
+    is_halving = isinstance(op, ops.Pool) and op.window.kernel in ((2, 2), (3, 3)) and op.window.stride == (2, 2)
+    return 1 << (8 if is_halving and bits == 8 else 12)
+
+
+def _converter(job: Job) -> C7xRecord:
+    units = f32(128)
+    if job.bits == 16 and not job.given.arrives:
+        units = f32(2.0 ** round(math.log2(f32(32767) / max(map(abs, job.given.range[:2])))))
+    shift, output = output_stage(job, units)
+    return C7xRecord(job.given, converter_kernel(job.given.arrives, output, shift), {"shift": shift})
+
+
+def converter_kernel(arrives: Format | None, output: Format, shift: int) -> Kernel:
+    """An input's converter, on either path. Between bytes, its factor of 128 saturates to 127."""
+    if arrives is None:
+        return Kernel(output, ties_away=True)
+    most = 127 if arrives.bits == output.bits == 8 else 32767
+    return Kernel(output, gains=(min(max(1, int(output.inverse_scale * 2**shift)), most) / 2**shift,))
+
+
+def _constant(job: Job) -> C7xRecord:
+    (low, high, _), bits, peak = job.given.range, job.bits, job.peaks.weight.max()
+    scale = fullest_scale(peak, bits, job.options.scale_type) if peak >= NEGLIGIBLE else f32(1)
+    if high > 0 and (wanted := _pinned_scale(job)) is not None:
+        scale = wanted * f32(2.0 ** (math.frexp(scale / wanted)[1] - 1))
+    output = Format(float(scale), bool(low < 0), bits)
+    return C7xRecord(job.given, Kernel(output, table=codes(job.given.weight, scale, bits).astype(output.dtype)))
 
 
 def counted_areas(window: Window, size: Pair) -> np.ndarray:
@@ -86,27 +143,33 @@ def parameter_scales(job: Job) -> tuple[np.float32, np.float32]:
     return scale, bias_scale
 
 
-def _weighted(job: Job) -> C7xRecord:
-    given, bits, scale_type, weight_peak = job.given, job.bits, job.options.scale_type, job.peaks.weight.max()
+def _quantized_parameters(job: Job) -> dict[str, Any]:
+    given, bits, peaks = job.given, job.bits, job.peaks
     scale, bias_scale = parameter_scales(job)
-    units = scale * job.scales[0]
-    stored: dict[str, Any] = {"weight_scale": scale, "bias_scale": bias_scale}
-    fields = {"weight": codes(values_of(given.weight), scale * (weight_peak >= NEGLIGIBLE), bits)}
-    if job.peaks.bias >= NEGLIGIBLE:
-        stored["bias"] = codes(values_of(given.bias), bias_scale, bits)
-        fields["bias"] = effective_bias(stored["bias"], units / bias_scale, bits, job.inputs[0].format.signed)
-    elif given.bias is not None:  # zeros, so that a bias which starts at zero still gets its gradient
-        stored["bias"] = fields["bias"] = values_of(given.bias) * 0
+    weight = codes(values_of(given.weight), scale * (peaks.weight.max() >= NEGLIGIBLE), bits)
+    stored: dict[str, Any] = {"weight": weight, "weight_scale": scale, "bias_scale": bias_scale}
+    if given.bias is not None:  # even zeros, so that a bias which starts at zero still gets its gradient
+        stored["bias"] = codes(values_of(given.bias), bias_scale if peaks.bias >= NEGLIGIBLE else 0, bits)
     if given.slope is not None:
-        slope_scale = fullest_scale(job.peaks.slope, bits, scale_type) if job.peaks.slope >= NEGLIGIBLE else f32(1)
+        slope_scale = fullest_scale(peaks.slope, bits, job.options.scale_type) if peaks.slope >= NEGLIGIBLE else f32(1)
         stored |= {"slope_scale": slope_scale, "slope": codes(given.slope, slope_scale, bits)}
-        # In double, then rounded: a GPU divides float32 by a number through its reciprocal.
-        slope = single(double(stored["slope"] * 256) / float(slope_scale))
-        fields["slope"] = truncated(slope * 2.0 ** (bits - 8)) * 2.0**-bits
-    kernel = _output_stage(job, units)
-    is_only_read = isinstance(job.op, ops.Deconv) or (given.slope is not None and (job.peaks.weight != 1).any())
-    evidence = min(kernel.evidence, Evidence.CONSISTENT if is_only_read else Evidence.EXACT)
-    return C7xRecord(given, replace(kernel, evidence=evidence, accumulator_scale=float(units), **fields), stored)
+    is_plain = isinstance(job.op, ops.Scale) and given.slope is None and not (given.range.clips or job.rectifies)
+    return _with_uniform_parameters(job, stored) if is_plain and bits == 8 else stored
+
+
+def _with_uniform_parameters(job: Job, stored: dict[str, Any]) -> dict[str, Any]:
+    """A BatchNorm without an activation puts a parameter that is alike in all channels on 127."""
+    if not job.options.exact_uniform_scales or "bias" not in stored:
+        return stored
+    uniform = [part for part in ("weight", "bias") if np.ptp(stored[part]) == 0]
+    for part in uniform:
+        values = getattr(job.given, part)
+        scale = f32(127) / abs(values[0]) if values[0] else f32(1)
+        stored |= {f"{part}_scale": scale, part: codes(values, scale, 8 if part == "weight" else 16)}
+    if len(uniform) == 2:
+        exact = codes(stored["bias"] / stored["bias_scale"] * job.scales[0], stored["weight_scale"], 16)
+        stored |= {"exact_bias": exact, "bias": exact * 0}
+    return stored
 
 
 def bias_unit(bits: int, signed_input: bool) -> int:
@@ -129,42 +192,38 @@ def effective_bias(bias: Array, factor: np.float32, bits: int, signed_input: boo
 def _pinned_scale(job: Job) -> np.float32 | None:
     """The output scale that a Clip from zero, or a symmetric one, asks for."""
     low, high, clips = job.given.range
-    if not clips or low not in (0, -high) or isinstance(job.op, ops.Dense):
+    if not clips or low not in (0, -high) or isinstance(job.op, ops.MatMul):
         return None
-    return f32(1 << job.bits - (low != 0)) / high
+    return f32(1 << job.role.bits - (low != 0)) / high
 
 
-def next_bias(readers: Sequence[Peaks], scale_type: int) -> float:
-    """The largest ratio of a reader's bias to its weights."""
+def finest_scale(role: Role, readers: Sequence[tuple[Peaks, Role]], scale_type: int) -> float:
+    """The largest scale of an unsigned tensor at which its readers can still add their biases."""
     ratios = [1 / 256]
-    for peaks in readers:
+    for peaks, _ in readers:
         if peaks.bias >= NEGLIGIBLE and peaks.weight.max() >= NEGLIGIBLE:
             ratios.append(
                 float(fullest_scale(peaks.weight.max(), 8, scale_type) / fullest_scale(peaks.bias, 8, scale_type))
             )
-    return max(ratios)
+    are_wide = bool(readers) and all(reader.bits == 16 or reader.wide_weights for _, reader in readers)
+    return (32768 if are_wide or role.bits == 16 else 256) / max(ratios)
 
 
-def _output_stage(job: Job, units: np.float32) -> Kernel:
+def output_stage(job: Job, units: np.float32) -> tuple[int, Format]:
     """From the accumulator's scale and the output's range to the shift and the output's format."""
-    shift, scale = _shift(job, units)
-    bits, signed = job.role.bits, not job.unsigned
-    if bits == job.bits:
-        is_mixed = any(operand.format.bits != bits for operand in job.inputs)
-        return Kernel(Format(float(scale), signed, bits), Evidence(Evidence.EXACT - is_mixed), shift=shift)
-    # It rounds to 16 bits and then drops the low byte.
-    half = 2.0**-9 if shift else 0.0
-    return Kernel(Format(float(scale) / 256, signed, bits), Evidence.CONSISTENT, shift=shift + 8, half=half)
+    signed = not job.unsigned
+    shift, scale = _shift(job, units, signed)
+    return shift, Format(float(scale), signed, job.role.bits)
 
 
-def _shift(job: Job, units: np.float32) -> tuple[int, np.float32]:
-    (low, high, clips), signed = job.given.range, not job.unsigned
+def _shift(job: Job, units: np.float32, signed: bool) -> tuple[int, np.float32]:
+    low, high, clips = job.given.range
     if isinstance(job.op, ops.Dense | ops.GlobalPool) and not clips:
         high = high * f32(1.25)
     reach = max(abs(low * units), abs(high * units))
     if signed and reach > 0 and reach == 2.0 ** ceil_log2(reach):
         reach -= f32(1)
-    excess = reach / f32(1 << job.bits - signed)
+    excess = reach / f32(1 << job.role.bits - signed)
     shift = ceil_log2(excess) if excess >= 1 else 0
     if shift > 0 and 2.0**shift >= 2 * excess:
         shift -= 1
@@ -172,15 +231,15 @@ def _shift(job: Job, units: np.float32) -> tuple[int, np.float32]:
     if shift == 0 or isinstance(job.op, ops.Pool | ops.GlobalPool) or job.options.keep_scales:
         return shift, scale
     if (wanted := _pinned_scale(job)) is not None:
-        if isinstance(job.op, ops.Weighted):
+        if not isinstance(job.op, ops.Eltwise | ops.Concat):
             return shift, scale
         while shift > 0 and f32(2.0**shift) * wanted >= units:
             shift -= 1
         return shift, wanted
-    if job.next_bias is None:
+    if job.finest_scale is None:
         return shift, scale
-    room, halvings = (256 if job.bits == 8 else 32768) >> signed, 0
-    while scale / f32(2.0**halvings) * f32(job.next_bias) > room:
+    halvings = 0
+    while scale / f32(2.0**halvings) > job.finest_scale / (1 + signed):
         halvings += 1
     extra = (halvings + 1) // 2
     return shift + extra, scale / f32(2.0**extra)

@@ -6,7 +6,7 @@ The layer's parameters grow by a third, so that a Clip at 8 cuts off what was 6.
 from dataclasses import replace
 
 from qemu_tidl.graph import ops
-from qemu_tidl.graph.graph import Graph
+from qemu_tidl.graph.graph import Activation, Graph
 from qemu_tidl.targets.base import Span
 from qemu_tidl.targets.c7x.record import C7xRecord, Job, f32, values_of
 
@@ -17,7 +17,7 @@ _PASSES_ON = (ops.Pool, ops.GlobalPool, ops.Resize, ops.Flatten, ops.Slice, ops.
 def is_undone(graph: Graph, data_id: int) -> bool:
     """Whether every way on from this tensor ends in weights, which can take a factor out again."""
     return data_id not in graph.outputs and all(
-        isinstance(reader.op, ops.Weighted)
+        (isinstance(reader.op, ops.Weighted) and reader.activation is not Activation.PRELU)
         or (isinstance(reader.op, _PASSES_ON) and all(is_undone(graph, output) for output in reader.outputs))
         for reader in graph.consumers[data_id]
     )

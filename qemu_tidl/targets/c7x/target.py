@@ -1,22 +1,22 @@
 """The `c7x` target: its settings, and the wiring of its rules to the shared interface."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
 
-from qemu_tidl.errors import TidlError, blame
+from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.arrays import Array, rows
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
 from qemu_tidl.targets.base import ONNX_FILE, Finding, Kernel, Network, Operand, Parameters, Span, Target
-from qemu_tidl.targets.c7x import companions, compiler, handover, limits, prototxt, stretching
+from qemu_tidl.targets.c7x import compiler, handover, limits, stretching
 from qemu_tidl.targets.c7x.record import C7xRecord, Given, Job, Options, Peaks, Role, as_convolution, f32
-from qemu_tidl.targets.c7x.roles import Casting
+from qemu_tidl.targets.c7x.roles import Paths, keeps_width, kind_of, wide_tensors
 
 SOCS = {
     "tda4vm": ("j721e", "am68pa"),
@@ -26,6 +26,8 @@ SOCS = {
     "am69a": ("j784s4",),
 }
 """Each SoC's other names."""
+
+_PIXELS = (0, 255)
 
 
 def soc_named(name: str) -> str | None:
@@ -41,12 +43,13 @@ class C7x(Target):
         soc: one of those, or its other name, such as J721E.
         bits: 8 or 16, for weights and activations.
         scale_type: TI's `quantization_scale_type`. 4 has zero points and a multiplier per channel, and is the default
-            where it exists. 1 has power-of-two scales, and is the default on TDA4VM. 0 has free scales and a shift.
+            where it exists. 0 has free scales and a shift, and is the default on TDA4VM. 1 has power-of-two scales.
         firmware: TI's `c7x_firmware_version`, which decides the layers that type 4 applies to.
         layers_16bit: names of modules or layers to run at 16 bits in an 8-bit network.
     """
 
     name: ClassVar[str] = "c7x"
+    folder_version: ClassVar[int] = 2
 
     soc: str = "am68a"
     bits: int = 8
@@ -60,7 +63,7 @@ class C7x(Target):
             raise TidlError(f"C7x's soc is {self.soc!r}; it must be one of {', '.join(SOCS)}.")
         if self.bits not in (8, 16):
             raise TidlError(f"C7x's bits is {self.bits!r}; it must be 8 or 16.")
-        scale_types = (1, 0) if soc == "tda4vm" else (4, 1, 0)
+        scale_types = (0, 1) if soc == "tda4vm" else (4, 0, 1)
         if self.scale_type not in (None, *scale_types):
             raise TidlError(f"C7x's scale_type is {self.scale_type!r}; on {soc} it must be one of {scale_types}.")
         if not (2 <= len(version) <= 4 and all(re.fullmatch("[0-9]{1,2}", part) for part in version)):
@@ -83,25 +86,39 @@ class C7x(Target):
     def with_16_bits(self, layers: Sequence[str]) -> "C7x":
         return replace(self, layers_16bit=(*self.layers_16bit, *layers))
 
+    @property
+    def merges_slope(self) -> bool:
+        return False
+
+    @property
+    def most_joined(self) -> int:
+        return limits.MOST_JOINED
+
     @cached_property
     def options(self) -> Options:
-        """QDQ files are for type 4 at 8 bits. Under type 4 no accuracy level keeps the scales."""
+        """Those of an export. Under type 4 no accuracy level keeps the scales."""
         assert self.scale_type is not None
-        as_qdq = self.scale_type == 4 and self.bits == 8 and not self.layers_16bit
-        return Options(self.scale_type, keep_scales=self.scale_type == 1, prequantized=as_qdq)
-
-    def roles(self, graph: Graph) -> list[Role]:
-        return list(_roles(self._casting, graph).values())
+        prequantized = self.scale_type == 4 and self.bits == 8 and not self.layers_16bit
+        return Options(self.scale_type, self.scale_type == 1, prequantized, self.soc != "tda4vm")
 
     @cached_property
-    def _casting(self) -> Casting:
-        return Casting(self.options.scale_type, self.firmware, self.bits, tuple(self.layers_16bit))
+    def paths(self) -> Paths:
+        return Paths(self.soc, self.options.scale_type, self.firmware)
+
+    def roles(self, graph: Graph) -> list[Role]:
+        return list(_roles(self, graph).values())
+
+    def is_wide(self, layer: Layer) -> bool:
+        """Whether the user asked for it at 16 bits."""
+        return self.bits == 16 or not {layer.name, *layer.sources}.isdisjoint(self.layers_16bit)
 
     def _role(self, layer: Layer) -> Role:
-        return self._casting.alone(layer)
+        """For a layer whose neighbours are not known."""
+        bits = 16 if self.is_wide(layer) else 8
+        return Role(bits, self.paths.can_multiply(kind_of(layer.op), bits))
 
-    def supports(self, op: ops.Op) -> bool:
-        return not isinstance(op, ops.Deconv) or limits.deconv_fits(op)
+    def supports(self, op: ops.Op, shape: ops.Shape) -> bool:
+        return limits.supports(self, op, shape)
 
     def merges_pool(self, layer: Layer, pool: ops.Pool, shape: ops.Shape) -> bool:
         return False
@@ -119,8 +136,8 @@ class C7x(Target):
         return limits.hazards(network)
 
     def for_layer(self, graph: Graph, layer: Layer) -> "C7x":
-        role = _roles(self._casting, graph)[layer.outputs]
-        if not compiler.has_range(layer.op) or role == self._casting.alone(layer):
+        role = _roles(self, graph)[layer.outputs]
+        if not compiler.has_range(layer.op) or role == self._role(layer):
             return self
         return _Cast(self.soc, self.bits, self.scale_type, self.firmware, self.layers_16bit, role)
 
@@ -142,7 +159,11 @@ class C7x(Target):
         job = Job(as_convolution(layer.op), inputs, given, peaks, self._role(layer), self.options)
         if not compiler.has_range(layer.op):
             return compiler.derive(job)
-        assert span is not None
+        if isinstance(layer.op, ops.Input) and span == _PIXELS and not job.role.shares_converters:
+            return compiler.derive(replace(job, given=Given(arrives=Format(1, False, job.bits))))
+        if span is None:  # a PReLU without a range of its own
+            reach = max(map(abs, inputs[0].format.span)) * max(1.0, float(peaks.slope))
+            span = -reach, reach
         low, high = max(span[0], layer.activation.bounds[0]), min(span[1], layer.activation.bounds[1])
         drift = stretching.drift_of(job, (low, high))
         job = handover.arranged(stretching.in_declared_units(job, drift), (low / drift, high / drift))
@@ -163,33 +184,34 @@ class C7x(Target):
         return settings
 
     def legalize(self, network: Network) -> Network:
-        records = tuple(record.on_host() for record in network.records)
-        network = replace(network, records=records)
-        return network if self.options.keep_scales else handover.against_headroom(network, self.options)
+        return replace(network, records=tuple(record.on_host() for record in network.records))
+
+    # These import onnx, which is slow.
 
     def write(self, network: Network) -> dict[str, bytes]:
-        from qemu_tidl.targets.c7x import onnx_writer  # onnx is slow to import
+        from qemu_tidl.targets.c7x import export_files
 
-        return {
-            ONNX_FILE: onnx_writer.encode(network, self.options.prequantized),
-            prototxt.FILE: prototxt.encode(network, self.firmware, self.options.scale_type),
-            companions.OPTIONS_FILE: companions.compile_options(self, network),
-        }
+        return export_files.write(self, network)
 
     def read(self, file: Callable[[str], bytes]) -> Network:
-        from qemu_tidl.targets.c7x import onnx_reader
+        from qemu_tidl.targets.c7x.stand_in import compile_files
 
-        with blame(prototxt.FILE):
-            ranges = prototxt.decode(file(prototxt.FILE))
-        with blame(ONNX_FILE):
-            graph, givens = onnx_reader.decode(file(ONNX_FILE), ranges)
-        with blame(companions.OPTIONS_FILE):
-            wide = companions.wide_layers(file(companions.OPTIONS_FILE))
-        roles = replace(self, layers_16bit=wide).roles(graph)
-        return Network(self, graph, tuple(compiler.compile_graph(graph, givens, roles, self.options)))
+        return replace(compile_files(file, self.soc), target=self)
+
+    def counterparts(self, network: Network, stored: Network) -> dict[int, int]:
+        from qemu_tidl.targets.c7x import export_files
+
+        return export_files.counterparts(network, stored)
+
+    def rewritten(self, files: dict[str, bytes]) -> Iterator[dict[str, bytes]]:
+        from qemu_tidl.targets.c7x import export_files
+
+        yield files | {ONNX_FILE: export_files.after_onnxruntime(files[ONNX_FILE])}
 
     def companions(self, network: Network, onnx_operators: set[str]) -> dict[str, bytes]:
-        return {companions.LAYER_INFO_FILE: companions.layer_info(network)}
+        from qemu_tidl.targets.c7x import export_files
+
+        return export_files.companions(network)
 
     def trace_file(self, data_id: int, values: np.ndarray) -> tuple[str, bytes]:
         channels, height, width = values.shape
@@ -207,6 +229,16 @@ class _Cast(C7x):
 
 
 @lru_cache(maxsize=2)
-def _roles(casting: Casting, graph: Graph) -> dict[tuple[int, ...], Role]:
+def _roles(target: C7x, graph: Graph) -> dict[tuple[int, ...], Role]:
     """By each layer's outputs."""
-    return {layer.outputs: role for layer, role in zip(graph.layers, casting.roles(graph), strict=True)}
+
+    def ties(layer: Layer) -> bool:  # TI's inference fails on a signed average from 16 bits to 8
+        return keeps_width(layer) or isinstance(layer.op, ops.Pool)
+
+    named = (data_id for layer in graph.layers if target.is_wide(layer) for data_id in layer.outputs)
+    roles = target.paths.roles(graph, wide_tensors(graph, named, ties))
+    for_inputs = {"asymmetric": False, "centred": False, "shares_converters": len(graph.inputs) > 1}
+    return {
+        layer.outputs: role if layer.inputs else role._replace(**for_inputs)
+        for layer, role in zip(graph.layers, roles, strict=True)
+    }

@@ -67,9 +67,14 @@ class Eve(Target):
     def drops_dead_channels(self) -> bool:
         return self.quantizer == "tuned"
 
-    def supports(self, op: ops.Op) -> bool:
+    def supports(self, op: ops.Op, shape: ops.Shape) -> bool:
+        match op:
+            case ops.Conv():
+                return op.window.is_even
+            case ops.Deconv():
+                return op.depthwise and op.window.stride == (2, 2)
         # TI's library was seen to lose Q in a Crop, which ruins every layer behind it.
-        return isinstance(op, ops.Deconv) and op.depthwise and op.window.stride == (2, 2)
+        return not isinstance(op, ops.Crop | ops.Resize)
 
     def merges_pool(self, layer: Layer, pool: ops.Pool, shape: ops.Shape) -> bool:
         is_even = shape[1] % 2 == shape[2] % 2 == 0

@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.frontends.onnx_file import STANDARD_DOMAINS, name_of
+from qemu_tidl.graph.onnx_file import STANDARD_DOMAINS, name_of
 
 _LARGEST_SHAPE_OPERAND = 64
 _IR_VERSION = 10
@@ -29,8 +29,8 @@ class Value:
         return Value(constant.shape, constant.dtype, constant)
 
 
-class NoTorchForm(Exception):
-    """A node that is valid ONNX, in a form that we do not build from torch. The text completes the operator's name."""
+class UnknownForm(Exception):
+    """A node that is valid ONNX, in a form that its reader does not take. The text completes the operator's name."""
 
 
 class Node:
@@ -52,13 +52,13 @@ class Node:
     def require(self, name: str, *allowed: Any) -> None:
         """The first of `allowed` is the attribute's default."""
         if (value := self.attribute(name, allowed[0])) not in allowed:
-            raise NoTorchForm(f"with {name} = {value}")
+            raise UnknownForm(f"with {name} = {value}")
 
     def constant(self, index: int) -> np.ndarray | None:
         """None for an optional input that is left out."""
         value = self.inputs[index] if index < len(self.inputs) else None
         if value and value.constant is None:
-            raise NoTorchForm(f"whose input {index} depends on the frame")
+            raise UnknownForm(f"whose input {index} depends on the frame")
         return value.constant if value else None
 
     def setting(self, name: str, index: int, default: Any = None) -> Any:
@@ -77,7 +77,7 @@ class Node:
 
     def map_size(self) -> tuple[int, int]:
         if len(self.shape) != 4:
-            raise NoTorchForm(f"on {len(self.shape)} axes")
+            raise UnknownForm(f"on {len(self.shape)} axes")
         return self.shape[2], self.shape[3]
 
     def infer(self) -> list[Value] | None:

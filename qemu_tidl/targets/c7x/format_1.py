@@ -1,6 +1,7 @@
-"""An export's ONNX file back to layers and to what the compiler is given for each."""
+"""Export folders of format 1, as their writer meant them. TI's compiler reads their files otherwise, or not at all."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,19 +10,46 @@ import onnx
 from onnx import helper, numpy_helper
 
 from qemu_tidl.fixed.arrays import swap_channel_axes
+from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.graph.window import Window
-from qemu_tidl.targets.c7x.compiler import has_range
-from qemu_tidl.targets.c7x.dumps import INTEGER_SIDE
-from qemu_tidl.targets.c7x.record import Coded, Given, Quantizer, Range, f32
+from qemu_tidl.targets.base import ONNX_FILE, Network
+from qemu_tidl.targets.c7x import prototxt
+from qemu_tidl.targets.c7x.compiler import compile_graph, has_range
+from qemu_tidl.targets.c7x.dumps import prototxt_layers
+from qemu_tidl.targets.c7x.naming import INTEGER_SIDE
+from qemu_tidl.targets.c7x.record import Coded, Given, Quantizer, Range, Role, f32
+from qemu_tidl.targets.c7x.roles import Paths, kind_of
+from qemu_tidl.targets.c7x.target import C7x
 
 _WRAPPERS = {"Reshape", "QuantizeLinear", "DequantizeLinear", "Clip"}
 
 
-def decode(content: bytes, ranges: Mapping[str, Range]) -> tuple[Graph, list[Given]]:
-    """`ranges` serves, by tensor name, the layers that state none in the file."""
-    return _Reader(onnx.load_from_string(content).graph, ranges).read()
+def read(target: C7x, file: Callable[[str], bytes], manifest: dict[str, Any]) -> Network:
+    stated = prototxt_layers(file(prototxt.FILE).decode())
+    ranges = {json.loads(f'"{name}"'): Range(f32(x["min"]), f32(x["max"]), clips=False) for name, x in stated.items()}
+    graph, givens = _Reader(onnx.load_from_string(file(ONNX_FILE)).graph, ranges).read()
+    widths = {tensor["id"]: tensor["bits"] for tensor in manifest["tensors"]}
+    known = {x["id"]: Format(x["multiplier"], x["low"] < 0, widths[x["id"]]) for x in manifest["inputs"]}
+    # The manifest says 8 bits for an ArgMax, whatever it reads.
+    known |= {layer.outputs[0]: Format(1, False) for layer in graph.layers if isinstance(layer.op, ops.ArgMax)}
+    records = compile_graph(graph, givens, _roles(target.paths, graph, widths), target.options, known)
+    return Network(target, graph, tuple(records))
+
+
+def _roles(paths: Paths, graph: Graph, widths: Mapping[int, int]) -> list[Role]:
+    takes_zero_points: dict[tuple[int, ...], bool] = {}
+    roles = []
+    for layer in reversed(graph.layers):
+        kind, bits = kind_of(layer.op), max(widths[data_id] for data_id in layer.inputs + layer.outputs)
+        can = paths.can_multiply(kind, bits)
+        passes = can and (not isinstance(layer.op, ops.Dense) or paths.can_multiply("move", bits))
+        readers = (reader for data_id in layer.outputs for reader in graph.consumers[data_id])
+        is_free = not set(layer.outputs) & set(graph.outputs) and all(takes_zero_points[x.outputs] for x in readers)
+        takes_zero_points[layer.outputs] = passes and (is_free or kind != "move")
+        roles.append(Role(widths[layer.outputs[0]], can, passes and is_free))
+    return roles[::-1]
 
 
 class _Reader:
@@ -93,14 +121,14 @@ class _Reader:
         name = results[0] if len(results) == 1 else results[0].removesuffix("[0]")
         return Layer(name, op, inputs, outputs, activation), given
 
-    def _bounds(self, run: list[onnx.NodeProto], name: str) -> Range | Quantizer:
+    def _bounds(self, run: list[onnx.NodeProto], name: str) -> Range:
         for node in run:
             if node.op_type in ("Clip", "QuantizeLinear"):
                 first, second = (self.constants[operand][()] for operand in node.input[1:])
                 return (
                     Range(first, second)
                     if node.op_type == "Clip"
-                    else Quantizer(first, int(second), second.dtype == np.int8)
+                    else Quantizer(first, int(second), second.dtype == np.int8).range
                 )
         return self.ranges.get(name + INTEGER_SIDE) or self.ranges[name]
 
