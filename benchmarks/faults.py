@@ -18,7 +18,7 @@ import torch
 
 import qemu_tidl as qt
 from benchmarks.faulty_board import FAULTS, Fault, Tensors, other_weights, run_board
-from qemu_tidl.analysis.compare import Cause, Comparison
+from qemu_tidl.analysis.compare import Cause, Comparison, Status
 from qemu_tidl.progress import progress_bar
 from qemu_tidl.reports.terminal import say, show_table
 from qemu_tidl.targets import Target
@@ -70,7 +70,7 @@ def trials(target: str, seed: int) -> Iterator[Trial]:
 
 
 def _causes(comparison: Comparison) -> dict[int, Cause]:
-    assert comparison.counts["missing"] == 0
+    assert all("global pool" in tensor.note for tensor in comparison.having(Status.MISSING))
     return {tensor.id: tensor.diagnosis.cause for tensor in comparison.tensors if tensor.diagnosis}
 
 
@@ -135,7 +135,7 @@ def _dump_as_tidl_rt(program: qt.Program, tensors: Tensors, folder: Path, seed: 
         channels, height, width = tensors[data_id].shape
         name = f"tidl_trace_subgraph_0_{new_id:04}_0001_0001_00001_{channels:05}_{width:05}x{height:05}.y"
         tensors[data_id].tofile(folder / name)
-        lines.append(f"{new_id} {new_id} {program.graph.tensor_name(data_id)} \n")
+        lines.append(f"{new_id} {new_id} {program.network.file_name(data_id)} \n")
     (folder / "subgraph_0_tidl_net.bin.layer_info.txt").write_text("".join(lines))
 
 

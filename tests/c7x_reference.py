@@ -14,7 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 F = np.float32
-MOVES = {"Reshape", "Flatten", "Split", "Slice", "MaxPool", "GlobalMaxPool", "nearest"}
+MOVES = {"Reshape", "Slice", "MaxPool", "nearest"}
 
 
 def rnd(value):
@@ -54,12 +54,13 @@ def fit(ratio, most=40):
 def windows(x, node, fill):
     """For each tap, what it sees at each output position."""
     kernel, stride, pad, dilation = (node.get(key, (1, 1)) for key in ("kernel_shape", "strides", "pads", "dilations"))
+    far = pad[2:] or pad
     sizes = []
     for axis in (0, 1):
-        travel = x.shape[axis + 1] + 2 * pad[axis] - dilation[axis] * (kernel[axis] - 1) - 1
+        travel = x.shape[axis + 1] + pad[axis] + far[axis] - dilation[axis] * (kernel[axis] - 1) - 1
         count = (-(-travel // stride[axis]) if node.get("ceil_mode") else travel // stride[axis]) + 1
         sizes.append(count - (node.get("ceil_mode", 0) and (count - 1) * stride[axis] >= x.shape[axis + 1] + pad[axis]))
-    padded = np.pad(x, [(0, 0), *((pad[axis], pad[axis] + stride[axis]) for axis in (0, 1))], constant_values=fill)
+    padded = np.pad(x, [(0, 0), *((pad[axis], far[axis] + stride[axis]) for axis in (0, 1))], constant_values=fill)
     for i, j in np.ndindex(*kernel):
         seen = padded[:, i * dilation[0] :: stride[0], j * dilation[1] :: stride[1]]
         yield (i, j), seen[:, : sizes[0], : sizes[1]]
@@ -91,16 +92,10 @@ def moved(layer, x):
     match layer.kind:
         case "Reshape":
             return [x.reshape(constants[0][1:])]
-        case "Flatten":
-            return [x.ravel()]
-        case "Split":
-            return np.split(x, np.cumsum(constants[0])[:-1])
         case "Slice":
-            return [x[:, constants[0][0] : constants[1][0], constants[0][1] : constants[1][1]]]
+            return [x.take(range(constants[0][0], constants[1][0]), constants[2][0] - 1)]
         case "MaxPool":
             return [np.max([seen for _, seen in windows(x, layer.node, -(1 << 20))], 0)]
-        case "GlobalMaxPool":
-            return [x.max((1, 2), keepdims=True)]
         case "ArgMax":
             return [x.argmax(0)[None]]
     factor = int(constants[0][2])
@@ -113,25 +108,46 @@ def moved(layer, x):
     return [x // (2 * factor) ** 2]
 
 
+def gets_pad(layer):
+    if layer.kind != "Conv":
+        return False
+    grows = any(new > old for new, old in zip(layer.shape[1:], layer.inputs[0][0].shape[1:], strict=True))
+    return grows or (layer.node["kernel_shape"] == [1, 1] and any(layer.node["pads"]))
+
+
+def direct_readers(layer, shape):
+    """Once the reshapes that end in the shape they began with have vanished."""
+    for reader in layer.readers:
+        if reader.kind == "Reshape":
+            yield from direct_readers(reader, shape)
+        elif layer.shape == shape and not gets_pad(reader):
+            yield reader
+
+
 class Reference:
-    def __init__(self, folder):
+    def __init__(self, folder, soc):
+        self.soc = soc
         options = json.loads((folder / "compile_options.json").read_text())
         options = {key.removeprefix("advanced_options:"): value for key, value in options.items()}
         self.type, self.firmware = options["quantization_scale_type"], options["c7x_firmware_version"]
         self.keep, self.prequantized = options["accuracy_level"] == 0 and self.type != 4, options["prequantized_model"]
         self.bits, self.wide = options["tensor_bits"], options.get("output_feature_16bit_names_list", "").split(",")
-        text = (folder / options["quant_params_proto_path"]).read_text() if "quant_params_proto_path" in options else ""
-        stated = re.findall(r'layer_name: "(.*)"[^{]*outputs {\s*min: (\S+)\s*max: (\S+)', text)
-        self.ranges = {name.removesuffix("_netFormat"): (F(low), F(high)) for name, low, high in stated}
+        text = (folder / options["quant_params_proto_path"]).read_text()
+        stated = re.findall(r'layer_name: "(.*?)".* min: (\S+) max: (\S+)', text)
+        self.ranges = {name: (F(low), F(high)) for name, low, high in reversed(stated)}
         self.parse(onnx.load(folder / "model.onnx").graph)
 
     def parse(self, graph):
         constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         self.layers, self.source = [], {}
+        declared = [*graph.input, *graph.value_info, *graph.output]
+        shapes = {x.name: tuple([1, 1, *(n.dim_value for n in x.type.tensor_type.shape.dim)][-3:]) for x in declared}
 
         def add(kind, inputs, outputs, node, parameters):
             layer = SimpleNamespace(kind=kind, node=node, constants=parameters, names=list(outputs), clip=None)
+            layer.is_cast = False
             layer.inputs, layer.slope, layer.readers = [self.source[name] for name in inputs], None, []
+            layer.shape = shapes[outputs[0]]
             for producer, _ in layer.inputs:
                 producer.readers.append(layer)
             self.layers.append(layer)
@@ -145,45 +161,45 @@ class Reference:
                 [n for n in node.input if n in self.source],
                 [constants[n] for n in node.input if n in constants],
             )
-            if not inputs:
-                constants[node.output[0]] = given[0].astype(F) * given[1].reshape(-1, *[1] * (given[0].ndim - 1))
-            elif kind in ("Clip", "QuantizeLinear", "DequantizeLinear", "PRelu"):
+            if kind == "PRelu":
+                add("BatchNormalization", inputs, node.output, {}, [np.ones(len(given[0]), F)])
+                self.layers[-1].slope = given[0].ravel()
+            elif kind in ("Clip", "Cast"):
                 producer = self.source[inputs[0]][0]
-                if kind == "PRelu" and (
-                    producer.kind != "BatchNormalization" or producer.clip or producer.slope is not None
-                ):
-                    add("BatchNormalization", inputs, node.output, {}, [np.ones(len(given[0]), F)])
-                    producer = self.layers[-1]
-                if kind == "PRelu":
-                    producer.slope = given[0].ravel()
-                elif kind == "Clip":
-                    producer.clip = F(given[0]), F(given[1])
-                elif kind == "QuantizeLinear":
-                    producer.clip = tuple(
-                        F(end - int(given[1])) * F(given[0]) for end in limits(8, given[1].dtype == np.int8)
-                    )
+                producer.clip, producer.is_cast = (F(given[0]), F(given[1])) if given else None, kind == "Cast"
                 producer.names.append(node.output[0])
                 self.source[node.output[0]] = producer, 0
             else:
                 add(attributes["mode"].decode() if kind == "Resize" else kind, inputs, node.output, attributes, given)
         for value in graph.output:
-            self.source[value.name][0].readers.append(SimpleNamespace(kind="Output", constants=[], inputs=[]))
+            self.source[value.name][0].readers.append(
+                SimpleNamespace(kind="Output", constants=[], inputs=[], shape=None)
+            )
 
     def width(self, layer):
-        if layer.kind in MOVES or layer.kind == "linear":
-            return self.width(layer.inputs[0][0])
         return 16 if set(layer.names) & set(self.wide) else self.bits
 
     def multiplies(self, layer):
         if self.type != 4 or layer.kind == "Output":
             return False
-        wide = 16 in [self.width(layer), *(self.width(producer) for producer, _ in layer.inputs)]
+        widths = {self.width(layer), *(self.width(producer) for producer, _ in layer.inputs)}
         if layer.kind in MOVES:
-            return self.firmware >= "10_01_04_00" and all(map(self.multiplies, layer.readers))
+            return self.firmware >= "10_01_04_00" and self.is_free(layer)
+        if len(widths) > 1 and (layer.kind != "Conv" or layer.node["group"] > 1):
+            return False
         first = {"Conv": "", "Add": "10_01_04_00", "Concat": "10_01_04_00", "Mul": "11_01_06_00"}.get(layer.kind)
         return first is not None and (
-            layer.kind != "Mul" and self.firmware >= "11_00_08_00" if wide else self.firmware >= first
+            layer.kind != "Mul" and self.firmware >= "11_00_08_00" if 16 in widths else self.firmware >= first
         )
+
+    def is_free(self, layer):
+        """Whether every reader takes a zero point, those that the compiler adds included."""
+        if layer.kind == "Conv" and self.firmware < "10_01_04_00" and layer.node["strides"] == [1, 1]:
+            assert self.soc == "am62a", "whose borders are always virtual"
+            node = layer.node
+            if any(node["kernel_shape"][axis] > 1 and not any(node["pads"][axis::2]) for axis in (0, 1)):
+                return False
+        return all(self.multiplies(reader) and not gets_pad(reader) for reader in layer.readers)
 
     def run(self, *frames):
         """From real inputs, each tensor by name as (integers, scale, zero point, signed)."""
@@ -205,11 +221,14 @@ class Reference:
 
     def converter(self, layer, frame):
         low, high = layer.range
+        if layer.is_cast:
+            return each(rnd, frame), F(1), 0, False
         if self.type == 4:
-            signed = not layer.clip or low < 0
+            signed = not (low > 0 or (low == 0 and layer.bits == 8 and self.is_free(layer)))
             scale = F(limits(layer.bits, signed)[1]) / max(-low, high)
         else:
-            signed, (_, scale) = True, self.shift(layer, F(1 << layer.bits - 1), layer.bits, True)
+            units = 128 if layer.bits == 8 else 2.0 ** rnd(math.log2(F(32767) / max(-low, high)))
+            signed, (_, scale) = True, self.shift(layer, F(units), layer.bits, True)
         return each(rnd, frame * scale), scale, 0, signed
 
     def smax(self, values, bits):
@@ -237,12 +256,13 @@ class Reference:
             return r, wanted
         readers = [
             reader.constants[:2]
-            for reader in layer.readers
+            for reader in direct_readers(layer, layer.shape)
             if reader.kind in ("Conv", "ConvTranspose", "BatchNormalization")
         ]
         scales = [[self.smax(values, bits) for values in pair] for pair in readers if len(pair) == 2]
         g = max([F(1 / 256)] + [weight / bias for weight, bias in scales if weight and bias])
-        e = next(e for e in range(200) if scale / F(2.0**e) * g <= (256 if bits == 8 else 32768) >> signed)
+        all_wide = bits == 16 or all(x.kind != "Output" and self.width(x) == 16 for x in layer.readers)
+        e = next(e for e in range(200) if scale / F(2.0**e) * g <= (32768 if all_wide else 256) >> signed)
         return r + (e + 1) // 2, scale / F(2.0 ** ((e + 1) // 2))
 
     def path_t(self, layer, inputs):
@@ -301,7 +321,7 @@ class Reference:
         signed = bool(low < 0) and (layer.kind not in ("Add", "Mul") or any(signed for *_, signed in inputs))
         least, most = limits(bits, signed)
         scale, zero = F(most) / max(-low, high), 0
-        if all(map(self.multiplies, layer.readers)):
+        if self.is_free(layer):
             scale = F(most - least) / (high - low)
             zero = sat(rnd(F(most) - scale * high), bits, signed)
         xs, scales, zeros, _ = zip(*inputs, strict=True)
@@ -329,7 +349,7 @@ class Reference:
         return rs(acc * m, n), scale, zero, signed
 
     def conv_p(self, layer, x, sx, zx, sy, zy):
-        weights, bits = layer.constants[0], layer.bits
+        weights, bits = layer.constants[0], max(layer.bits, layer.inputs[0][0].bits)
         biases = layer.constants[1] if len(layer.constants) > 1 else np.zeros(len(weights), F)
         room, most = (30, 40) if bits == 8 else (53, 64)
         channels = []

@@ -6,19 +6,27 @@ import torch
 from torch import nn
 
 import qemu_tidl as qt
+from qemu_tidl.graph import ops
 from qemu_tidl.nn.recording import record
 from qemu_tidl.targets import C7x
+from qemu_tidl.targets.c7x.target import SOCS
 from tests.c7x_reference import Reference
 from tests.networks import Function, Join, Swap, cat, random_network
 
 TARGETS = [
     C7x("am68a"),
-    C7x("tda4vm"),
+    C7x("tda4vm", scale_type=1),
     C7x("am69a", 16),
-    C7x("tda4vm", 16),
-    C7x("tda4vm", scale_type=0),
+    C7x("tda4vm", 16, 1),
+    C7x("tda4vm"),
     C7x("am62a", firmware="10_00"),
     C7x("am69a", 16, firmware="10_01_04_00"),
+]
+EVERY_SETTING = [
+    C7x(soc, bits, scale_type)
+    for soc in SOCS
+    for scale_type in ((0, 1) if soc == "tda4vm" else (0, 1, 4))
+    for bits in (8, 16)
 ]
 
 
@@ -40,29 +48,36 @@ def runnable_network(seed, target, **options):
 
 
 def assert_all_agree(model, frame, folder):
-    result = qt.export(model, frame, folder)
-    program = qt.load(folder)
+    """`eval()`, the export, the stand-in for TI's compiler on the bare files, and the tests' own compiler."""
+    result, recording = qt.export(model, frame, folder), record(model, [frame])
+    program, soc = qt.load(folder), recording.target.soc
     integers = np.fromfile(folder / "input.bin", program.network.formats[0].dtype).reshape(program.graph.shapes[0])
-    trace, tensors = program.run(integers), record(model, [frame]).tensors
-    reference = Reference(folder).run(frame[0].numpy())
-    assert set(trace) == set(tensors)
+    trace, compiled = program.run(integers), qt.load(folder, soc=soc).run(integers)
+    reference = Reference(folder, soc).run(frame[0].numpy())
+    for data_id, tensor in recording.tensors.items():
+        name, graph = recording.graph.tensor_name(data_id), recording.graph
+        if not (graph.consumers[data_id] or data_id in graph.outputs):
+            continue  # a part that nothing reads is not exported
+        traced = trace[data_id if data_id in trace else name]
+        assert np.array_equal(traced.values.ravel(), tensor.values[0].numpy().ravel()), name
+        if not isinstance(graph.producers[data_id].op, ops.Flatten):
+            values, *form = next(
+                reference[x] for x in (name, f"{name}~", f"{name}:map", f"{name}~:map") if x in reference
+            )
+            assert [traced.format.inverse_scale, traced.format.zero_point, traced.format.signed] == form, name
+            assert np.array_equal(traced.values.ravel(), values.ravel()), name
     for data_id, traced in trace.items():
-        values, *form = reference[traced.name]
-        assert [traced.format.inverse_scale, traced.format.zero_point, traced.format.signed] == form, traced.name
-        assert np.array_equal(traced.values.ravel(), values.ravel()), traced.name
-        assert np.array_equal(traced.values, tensors[data_id].values[0].numpy()), traced.name
+        assert np.array_equal(compiled[program.network.file_name(data_id)].values, traced.values), traced.name
     # With gradients on, `eval()` takes other kernels to the same values.
     assert np.array_equal(model(frame).detach().numpy().ravel(), trace.outputs[0].real.ravel())
     return result, trace
 
 
-@pytest.mark.parametrize("seed", range(56))
+@pytest.mark.parametrize("seed", range(112))
 def test_random_networks(seed, tmp_path):
-    model, data = runnable_network(seed, TARGETS[seed % len(TARGETS)], drop_in=seed % 2)
-    try:
-        assert_all_agree(model, data[:1] * (1 + seed % 3), tmp_path)  # larger frames saturate
-    except qt.TidlError as error:  # a PReLU in front of a layer that is all bias
-        assert "the compiler would coarsen its output" in str(error)
+    targets = EVERY_SETTING + TARGETS
+    model, data = runnable_network(seed, targets[seed % len(targets)], drop_in=seed % 2)
+    assert_all_agree(model, data[:1] * (1 + seed % 3), tmp_path)  # larger frames saturate
 
 
 def every_layer():
@@ -103,10 +118,10 @@ def test_every_layer_is_exact_and_close_to_float_and_to_onnxruntime(target, tmp_
 @pytest.mark.parametrize(
     "names", [["0.0"], ["1.left.1", "14", "16"], ["2"], ["6.0", "10"], ["5.left.0", "12"]], ids=str
 )
-@pytest.mark.parametrize("scale_type", [0, 1])
-def test_mixed_precision(names, scale_type, tmp_path):
+@pytest.mark.parametrize(("soc", "scale_type"), [("tda4vm", 0), ("tda4vm", 1), ("am68a", 4)])
+def test_mixed_precision(names, soc, scale_type, tmp_path):
     float_model, data = every_layer(), torch.randn(4, 3, 12, 12)
-    model = calibrated(float_model, data, C7x("tda4vm", scale_type=scale_type, layers_16bit=names))
+    model = calibrated(float_model, data, C7x(soc, scale_type=scale_type, layers_16bit=names))
     _, trace = assert_all_agree(model, data[:1], tmp_path)
     assert {
         trace[layer.name].format.bits for layer in trace.network.graph.layers if set(names) & set(layer.sources)
@@ -171,7 +186,7 @@ def test_relu6_cuts_off_at_six_with_power_of_two_scales(bits, tmp_path):
     layers = nn.Conv2d(3, 8, 3), nn.ReLU6(), nn.Conv2d(8, 8, 1), nn.ReLU6(), nn.AvgPool2d(2), nn.Conv2d(8, 4, 1)
     float_model, data = nn.Sequential(*layers), 10 * torch.randn(4, 3, 10, 10)
     layers[2].weight.data *= 4
-    model = calibrated(float_model, data, C7x("tda4vm", bits))
+    model = calibrated(float_model, data, C7x("tda4vm", bits, scale_type=1))
     assert_all_agree(model, data[:1], tmp_path)
     at_eight = nn.Sequential(*(nn.Hardtanh(0, 8) if isinstance(layer, nn.ReLU6) else layer for layer in layers))
     expected = float_model(data)

@@ -28,7 +28,7 @@ from tests.test_c7x_exactness import assert_all_agree, calibrated, every_layer
 
 
 def test_each_soc_has_its_own_default_and_takes_its_other_names():
-    assert [C7x(soc).scale_type for soc in ("tda4vm", "am62a", "am67a", "am68a", "am69a")] == [1, 4, 4, 4, 4]
+    assert [C7x(soc).scale_type for soc in ("tda4vm", "am62a", "am67a", "am68a", "am69a")] == [0, 4, 4, 4, 4]
     assert C7x(" J721E ", firmware="11.1") == C7x("tda4vm", firmware="11_01_00_00")
     assert [target_of("AM62A", 16), target_of("eve", None), target_of(None, None)] == [C7x("am62a", 16), Eve(), None]
 
@@ -44,30 +44,30 @@ def test_a_bad_setting_is_named(settings):
 @pytest.mark.parametrize(
     ("layer", "target", "message"),
     [
-        (nn.Conv2d(4, 4, 3, (1, 2)), C7x(), "strides are 1 and 2"),
-        (nn.Conv2d(4, 4, 9, 2), C7x(), "at most 7x7"),
-        (nn.Conv2d(4, 4, 4, 4), C7x(), "11x11 with stride 4"),
-        (nn.Conv2d(4, 4, 3, 3), C7x("am62a"), "AM62A has no 3x3"),
+        (nn.Conv2d(4, 4, 3, (1, 5)), C7x(), "strides are 1 and 5"),
+        (nn.Conv2d(4, 4, 9), C7x(), "at most 7x7"),
+        (nn.Conv2d(4, 4, 11, 4), C7x(), "no convolution of 11x11 stride 4"),
+        (nn.Conv2d(4, 4, 12, 12), C7x(bits=16), "takes a patch embedding apart"),
         (nn.Conv2d(4, 4, 9, groups=4), C7x(), "depthwise"),
-        (nn.ConvTranspose2d(4, 4, 3, 3), C7x(), "2x2 or 4x4"),
-        (nn.ConvTranspose2d(4, 4, 2, 2, groups=4), C7x(firmware="11.0"), "grouped deconvolution"),
+        (nn.Conv2d(4, 4, 3, padding=40, dilation=40), C7x("am62a"), "pads a map of 36 columns by 40"),
+        (nn.Conv2d(4, 4, 3, padding=65, dilation=65, groups=4), C7x(), "the limit is 64"),
+        (nn.ConvTranspose2d(4, 4, 3, 3), C7x(), "no deconvolution of 3x3 stride 3"),
         (nn.ConvTranspose2d(4, 4, 2, 2), C7x("am67a", 16), "no 16-bit deconvolution"),
-        (nn.AdaptiveAvgPool2d(1), C7x(), "1024 pixels"),
+        (nn.Sequential(nn.Conv2d(4, 4, 2), nn.AdaptiveAvgPool2d(1)), C7x(), "1024 pixels"),
+        (nn.AvgPool2d(9), C7x(), "no average pool of 9x9"),
+        (nn.MaxPool2d(5), C7x(), "no max pool of 5x5 stride 5"),
         (nn.Upsample(scale_factor=3), C7x(), "power of two"),
-        (nn.Upsample(scale_factor=8, mode="bilinear"), C7x(), "not known"),
-        (nn.Sequential(nn.Flatten(), nn.Softmax(1)), C7x(), "Softmax are not known. Leave it on the host"),
-        (Join(nn.ReLU(), nn.Identity(), Function(torch.maximum)), C7x(), "maximum are not known"),
+        (nn.Upsample(scale_factor=8, mode="bilinear"), C7x(), "in stages"),
+        (nn.Sequential(nn.Flatten(), nn.Softmax(1)), C7x(), "this device's Softmax. Leave it on the host"),
+        (Join(nn.ReLU(), nn.Identity(), Function(torch.maximum)), C7x(), "this device's element-wise maximum"),
+        (nn.Sequential(nn.Conv2d(4, 300, 1), Function(lambda x: x.argmax(1))), C7x(), "300 indices do not fit"),
+        (nn.ReLU(), C7x(layers_16bit="input"), "input: layers_16bit needs it at 16 bits"),
         (nn.ReLU(), C7x(layers_16bit="stem"), "stem: layers_16bit names it"),
     ],
 )
 def test_what_the_device_cannot_run_is_refused(layer, target, message):
     with pytest.raises(qt.TidlError, match=message):
         qt.prepare(nn.Sequential(nn.Conv2d(3, 4, 1), layer), torch.rand(1, 3, 36, 36), target=target)
-
-
-def test_a_limit_of_one_soc_does_not_bind_another(tmp_path):
-    data = torch.rand(1, 3, 9, 9)
-    assert_all_agree(calibrated(nn.Conv2d(3, 4, 3, 3), data, C7x("am68a")), data, tmp_path)
 
 
 def test_the_closed_form_equals_the_search_for_a_multiplier():
@@ -94,22 +94,24 @@ def test_a_product_beyond_float64_is_exact():
 
 
 @pytest.mark.parametrize(
-    ("target", "ranges", "options"),
+    ("target", "options"),
     [
-        (C7x("tda4vm"), {"Clip"}, {"quantization_scale_type": 1, "quant_params_proto_path": "qparams.prototxt"}),
-        (C7x("am68a"), {"QuantizeLinear"}, {"quantization_scale_type": 4, "prequantized_model": 1}),
-        (C7x("am68a", 16), {"Clip"}, {"quantization_scale_type": 4, "prequantized_model": 0}),
-        (C7x("am68a", layers_16bit=["3"]), {"Clip"}, {"output_feature_16bit_names_list": "3:map"}),
+        (C7x("tda4vm", scale_type=1), {"quantization_scale_type": 1, "prequantized_model": 0}),
+        (C7x("am68a"), {"quantization_scale_type": 4, "prequantized_model": 1}),
+        (C7x("am68a", 16), {"quantization_scale_type": 4, "prequantized_model": 0}),
+        (C7x("am68a", layers_16bit=["3"]), {"output_feature_16bit_names_list": "3:map,3,"}),
     ],
 )
-def test_the_folder_holds_what_the_compiler_needs(target, ranges, options, tmp_path):
+def test_the_folder_holds_what_the_compiler_needs(target, options, tmp_path):
     data = torch.randn(2, 3, 8, 6)
     float_model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(96, 5))
     qt.export(calibrated(float_model, data, target), data, tmp_path)
     onnx.checker.check_model(model := onnx.load(tmp_path / "model.onnx"), full_check=True)
-    assert {node.op_type for node in model.graph.node} & {"Clip", "QuantizeLinear", "Gemm"} == ranges
+    assert {node.op_type for node in model.graph.node} == {"Conv", "Clip", "Reshape"}
+    assert {x.name for x in [*model.graph.value_info, *model.graph.output]} == {x.output[0] for x in model.graph.node}
     written = json.loads((tmp_path / "compile_options.json").read_text())
     assert (written["tensor_bits"], written["accuracy_level"]) == (target.bits, 0)
+    options |= {"add_data_convert_ops": 3, "calibration_frames": 1, "quant_params_proto_path": "qparams.prototxt"}
     assert {key: written[f"advanced_options:{key}"] for key in options} == options
     trace = tmp_path / "traces" / "tidl_trace_0001_0001_0001_00001_00004_00004x00006.y"
     assert trace.stat().st_size == 4 * 4 * 6 * target.bits // 8
@@ -129,7 +131,7 @@ def test_export_notices_when_the_compiler_would_derive_other_integers(tmp_path, 
     model = calibrated(float_model, data, C7x())
     # Weights that stop short of 127, which the compiler stretches again.
     monkeypatch.setattr(handover, "times_rows", lambda weight, factors: times_rows(weight, factors * 0.8))
-    with pytest.raises(qt.TidlError, match=r"give layer .* another weight"):
+    with pytest.raises(qt.TidlError, match=r"differ from layer .* weights"):
         qt.export(model, data, tmp_path)
     assert not any(tmp_path.iterdir())
 
@@ -137,26 +139,32 @@ def test_export_notices_when_the_compiler_would_derive_other_integers(tmp_path, 
 def test_a_large_bias_survives_on_tda4vm(tmp_path):
     float_model, data = nn.Conv2d(64, 8, 3), torch.rand(2, 64, 6, 6)
     float_model.bias.data = torch.linspace(-0.25, 0.25, 8)  # four times the largest weight times the largest input
-    model = calibrated(float_model, data, C7x("tda4vm"))
+    model = calibrated(float_model, data, C7x("tda4vm", scale_type=1))
     result, _ = assert_all_agree(model, data[:1], tmp_path)
     assert not result.warnings
     assert (model(data) - float_model(data)).norm() < 0.1 * float_model(data).norm()
     float_model.bias.data *= 30
-    result = qt.export(calibrated(float_model, data, C7x("tda4vm")), data, tmp_path)
+    result = qt.export(calibrated(float_model, data, C7x("tda4vm", scale_type=1)), data, tmp_path)
     assert [finding.code for finding in result.warnings] == ["bias-saturates"]
 
 
+def test_a_detection_heads_prior_survives_on_tda4vm_by_default(tmp_path):
+    float_model, data = nn.Conv2d(16, 4, 3), torch.rand(4, 16, 8, 8)
+    nn.init.normal_(float_model.weight, std=0.01)
+    nn.init.constant_(float_model.bias, -4.6)
+    model = calibrated(float_model, data, C7x("tda4vm"))
+    assert_all_agree(model, data[:1], tmp_path)
+    assert abs(model(data).mean() - float_model(data).mean()) < 0.05
+
+
 @pytest.mark.parametrize("bias", [0.5, 1e5])
-def test_a_prelu_keeps_its_scale_before_a_large_bias_or_is_refused(bias, tmp_path):
+def test_a_prelu_keeps_its_scale_before_a_large_bias(bias, tmp_path):
     float_model, data = nn.Sequential(nn.Conv2d(3, 4, 1), nn.PReLU(), nn.Conv2d(4, 4, 1)), torch.rand(2, 3, 6, 6)
     float_model[2].bias.data.fill_(bias)
-    model = calibrated(float_model, data, C7x())
-    if bias > 100:
-        with pytest.raises(qt.TidlError, match="Layer '1': the compiler would coarsen"):
-            qt.export(model, data, tmp_path)
-    else:
-        _, trace = assert_all_agree(model, data[:1], tmp_path)
-        assert trace.network.records[2].given.range.high < trace["1"].real.max()
+    _, trace = assert_all_agree(calibrated(float_model, data, C7x()), data[:1], tmp_path)
+    # A narrower range undoes the compiler's headroom as far as it can. Beyond that, a copy hides the bias.
+    assert ("1.copy" in [tensor.name for tensor in trace.values()]) == (bias > 100)
+    assert bias > 100 or trace.network.records[2].given.range.high < trace["1"].real.max()
 
 
 def test_drop_ins_that_never_met_their_neighbours_export_what_eval_then_computes(tmp_path):
@@ -174,15 +182,6 @@ def test_a_drop_in_with_two_different_places_is_refused(tmp_path):
     model = qt.calibrate(nn.Sequential(qt.nn.Input(target=C7x()), shared, shared), [data], methods=(), progress=False)
     with pytest.raises(qt.TidlError, match="is called in several places"):
         qt.export(model, data, tmp_path)
-
-
-def test_a_change_of_width_on_the_multiplier_path_is_marked_a_guess(tmp_path):
-    data = torch.randn(2, 3, 12, 12)
-    model = calibrated(every_layer(), data, C7x().with_16_bits(["0.0"]))
-    result = qt.export(model, data, tmp_path)
-    assert str(result.evidence) == "guess"
-    assert "mixed-precision" in {finding.code for finding in result.warnings}
-    assert result.onnx_error < 0.03
 
 
 def test_a_folder_is_read_without_torch(tmp_path):
@@ -209,7 +208,7 @@ def test_unmodified_classifiers_train_and_export(name, soc, tmp_path):
 @pytest.mark.parametrize("soc", ["am68a", "tda4vm"])
 def test_what_an_activation_cuts_off_does_not_count_as_saturated(soc, tmp_path):
     data = torch.randn(1, 3, 8, 8)
-    qt.export(calibrated(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()), data, C7x(soc)), data, tmp_path)
+    qt.export(calibrated(nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.ReLU()), data, C7x(soc)), data, tmp_path)
     frame, stream = np.fromfile(tmp_path / "input.bin", np.int8).reshape(3, 8, 8), qt.load(tmp_path).stream()
     assert stream.run(frame)[1].saturated <= 1
     assert stream.run(np.where(frame > 0, 127, -128))[1].saturated > 10

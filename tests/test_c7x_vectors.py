@@ -11,10 +11,10 @@ from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.graph.window import Window
 from qemu_tidl.runtime.step import Step, quantize_input
-from qemu_tidl.targets import C7x
 from qemu_tidl.targets.base import Operand
 from qemu_tidl.targets.c7x import compiler, shift_path
 from qemu_tidl.targets.c7x.record import Given, Job, Options, Peaks, Range, Role, f32
+from qemu_tidl.targets.c7x.roles import Paths
 
 pytestmark = pytest.mark.vectors
 
@@ -32,7 +32,7 @@ def op_of(spec, arrays, weight):
             groups = spec["groups"]
             return ops.Conv(weight.shape[1] * groups, len(weight), Window(kernel, stride, pad, dilation), groups)
         case "fc":
-            return ops.Dense(*weight.shape[::-1])
+            return ops.MatMul(*weight.shape[::-1])
         case "bn":
             return ops.Scale(len(weight))
         case "maxpool" | "avgpool":
@@ -89,12 +89,14 @@ def derived_fields(record):
 def differences(settings, specs, arrays):
     graph, givens = network_of(specs, arrays)
     options = Options(settings["scale_type"], bool(settings["calibration_flags"] & 64), bool(settings["prequantized"]))
-    roles = C7x("am68a", settings["bits"], settings["scale_type"], "11_02_04_00").roles(graph)
+    roles = Paths("am68a", settings["scale_type"], "11_02_04_00").roles(
+        graph, graph.shapes if settings["bits"] == 16 else ()
+    )
     known = {
         i: Format(float(arrays[i]["S"]), specs[i]["dtype"][0] == "i", settings["bits"], int(arrays[i]["z"]))
         for i in graph.inputs
     }
-    records = compiler.compile_graph(graph, list(givens.values()), roles, options, matmuls=True, inputs=known)
+    records = compiler.compile_graph(graph, list(givens.values()), roles, options, known)
     formats = {layer.outputs[0]: record.kernel.output for layer, record in zip(graph.layers, records, strict=True)}
     values = {i: torch.from_numpy(arrays[i]["y"].astype(f32))[None] for i in graph.inputs}
     for layer, record, role in zip(graph.layers, records, roles, strict=True):
@@ -155,7 +157,8 @@ def test_c7x_reproduces_a_subgraph_compiled_for_tda4vm(shared):
     bias = np.frombuffer(net, "<i2", 512, field(2, 4)).astype(f32)
     peaks = Peaks(np.array([128 / weight_scale]), 128 / bias_scale)
     shape = (512, 2, 25)
-    converter = derived(1, ops.Input(shape), [], (), Peaks(), next_bias=shift_path.next_bias([peaks], 0)).kernel
+    finest = shift_path.finest_scale(Role(), [(peaks, Role())], 0)
+    converter = derived(1, ops.Input(shape), [], (), Peaks(), finest_scale=finest).kernel
     operands = [Operand(converter.output, shape)]
     frames = quantize_input(torch.from_numpy(read("*raw_data.bin", "<f4")).view(3, *shape), converter)
     expected = read("*stats_tool_out.bin", "<f4").reshape(3, 24, 1, 512).transpose(0, 3, 2, 1)

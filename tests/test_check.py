@@ -354,7 +354,10 @@ def test_tis_own_networks(ti):
     for net in set(ti.glob("nets/*_net.bin")) - {ti / "nets/truncated_net.bin"}:
         params = net.with_name(net.name.replace("_net", "_param"))
         checks[net.name.removesuffix("_net.bin")] = qt.check(net, params if params.exists() else None)
-    assert all(check.ok and "beyond-known" not in codes(check) for check in checks.values())
+    assert all(check.ok for check in checks.values())
+    # The ranges behind the control network's Crop are those of a lost Q, and small_roi has no reference output.
+    assert {name for name, check in checks.items() if "beyond-known" in codes(check)} == {"control", "small_roi"}
+    assert not any(each.code == "coarse-multiplier" and "Concat" in each.layer for each in checks["jdetnet"].findings)
     assert not checks["cifar"].findings and not checks["j11"].findings
     assert sum(each.code == "bias-vanishes" for each in checks["squeezenet_2018"].findings) == 23
     assert any("multiplier 2.44 is rounded to 2" in each.problem for each in checks["jseg21_12bit"].findings)

@@ -60,7 +60,7 @@ def test_c7x_tensors_are_paired_by_name_when_the_ids_are_permuted(bench, tmp_pat
     ids = {old: len(tensors) - old for old in tensors}
     write_board(tmp_path, {ids[old]: values for old, values in tensors.items()}, NEW + ".y")
     write_board(tmp_path, {0: bench.trace[0].real + 0.001}, NEW + "_float.bin")
-    names = {0: "input"} | {ids[i]: tensor.name + "_netFormat" * (i == 0) for i, tensor in bench.trace.items()}
+    names = {0: "input"} | {ids[i]: bench.program.network.file_name(i) for i in bench.trace}
     unpaired = qt.compare(bench.export, tmp_path)
     assert not unpaired.match and "layer_info.txt" in unpaired.assumptions[0]
     lines = [f"{index} {data_id} {name} \n" for index, (data_id, name) in enumerate(names.items())]

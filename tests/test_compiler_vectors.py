@@ -200,7 +200,12 @@ def test_the_released_compilers_files_open(vectors, shared):
         ("625_netFormat", "Concat", (5, 176, 320)),
     ]
     program = qt.load(shared / "c7x-vectors/tda4vm_conv1")
-    assert [layer.description for layer in program.graph.layers] == ["Input", "Conv 2x2 + ReLU", "Reshape", "Unsupported"]
+    assert [layer.description for layer in program.graph.layers] == [
+        "Input",
+        "Conv 2x2 + ReLU",
+        "Reshape",
+        "Unsupported",
+    ]
 
 
 def test_without_a_layer_list_the_io_file_names_the_ends(vectors, tmp_path):

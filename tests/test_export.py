@@ -154,8 +154,8 @@ def test_a_changed_file_and_a_later_format_are_refused():
     Path("out/params.bin").write_bytes(bytes(128))
     with pytest.raises(TidlError, match=r"out: params\.bin: it is not the file that manifest\.json describes"):
         qt.load("out")
-    edit_manifest(format_version=2)
-    with pytest.raises(TidlError, match="its format version is 2, and this release reads 1"):
+    edit_manifest(format_version=3)
+    with pytest.raises(TidlError, match="its format version is 3, and this release reads up to 2"):
         qt.load("out")
 
 

@@ -181,7 +181,7 @@ def test_outputs_keep_their_structure(data, tmp_path):
     result = copy.deepcopy(prepared)(data[:3])
     assert result["none"] is None
     assert torch.equal(result["pair"].far, F.max_pool2d(result["pair"].near, 2))
-    assert torch.equal(result["labels"][0], result["pair"].near.argmax(1))
+    assert torch.equal(result["labels"][0], 7 - result["pair"].near.flip(1).argmax(1))  # the last of equals
     assert result["pair"].near.is_contiguous()
     qt.export(prepared, data, tmp_path)
     assert [tensor.values.shape for tensor in qt.load(tmp_path).run(torch.zeros(3, 8, 8)).outputs] == [

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import qemu_tidl as qt
+from qemu_tidl.nn.recording import record
 from tests import stored_models
 
 ARCHIVE = Path(__file__).parent / "samples" / "format_1_models.zip"
@@ -49,4 +50,18 @@ def test_a_checkpoint_gives_the_outputs_that_it_gave(case, stored, tmp_path):
     model, frames = restored(case, stored).eval(), torch.from_numpy(np.load(stored / "frames.npy"))
     qt.export(model, frames, tmp_path)
     assert qt.load(tmp_path).network.target == qt.load(stored / case / "export").network.target
-    assert np.array_equal(model(frames).detach(), np.load(stored / case / "outputs.npy"))
+    old, new = np.load(stored / case / "outputs.npy"), model(frames).detach().numpy()
+    if case.startswith("eve") or case.endswith("DropIns"):
+        assert np.array_equal(new, old)
+    else:  # TI's compiler refuses the forms that these had, and the new ones round elsewhere
+        wanted = record(model, [frames], in_float=True).result.numpy()
+        assert np.linalg.norm(new - wanted) < 2 * np.linalg.norm(old - wanted)
+
+
+@pytest.mark.parametrize("soc", ["am68a", "tda4vm"])
+@pytest.mark.parametrize("buffer", ["keep", "weight_shift"])
+def test_corrections_follow_their_weights_into_their_new_form(soc, buffer, stored):
+    model, state = restored(f"{soc}/Segmenter", stored), torch.load(stored / soc / "Segmenter/checkpoint.pt")
+    old, new = state[f"stem.0.stage.{buffer}"], model.state_dict()[f"stem.0.stage.{buffer}"]
+    assert (old.shape[2:], new.shape[2:]) == ((4, 4), (3, 3))
+    assert torch.equal(new, old[:, :, 1:, 1:]) and new.any()

@@ -62,7 +62,7 @@ def _check_integers(network: Network, stored: Network, counterparts: dict[int, i
             while partner.inputs and not ops.accumulates(partner.op):  # a crop or a reshape may finish the layer
                 partner = graph.producers[partner.inputs[0]]
             if fields := list(unequal_fields(kernel, kernels[partner.outputs])):
-                raise fault(f"In the exported files, layer '{layer.name}' differs in {', '.join(fields)}")
+                raise fault(f"The exported files differ from layer '{layer.name}' in {', '.join(fields)}")
 
 
 def _labelled(stored: Network, network: Network, counterparts: dict[int, int]) -> tuple[Network, dict[int, int]]:

@@ -92,8 +92,10 @@ class Walk:
         if not (is_pool and self._pairing.family.traces_pools_in_part):
             return False
         expected = self._replays(tensor)[self._suspect] if tensor.origins else values[1 - self._suspect]
-        actual = values[self._suspect]
-        return expected is None or ((expected[0] == actual[0]).all() and not np.array_equal(expected, actual))
+        if expected is None:
+            return True
+        wrong = (expected != values[self._suspect]).ravel()
+        return not wrong[0] and 2 * wrong.sum() > np.count_nonzero(expected[1:])
 
     def _misfit(self, data_id: int, reading: Reading) -> Diagnosis:
         if len(reading.misfits) == 2:

@@ -73,11 +73,14 @@ def _ids_by_name(side: Side, known: Notes) -> dict[int, int]:
     """For each of the side's dumps whose name is known, its id in `known`."""
     ids = {note.sources[-1]: i for i, note in known.items() if note.sources}
     ids |= {note.name: i for i, note in known.items() if note.name}
-    ids |= {note.compiled_name: i for i, note in known.items() if note.compiled_name}
+    compiled = {note.compiled_name: i for i, note in known.items() if note.compiled_name}
+    # One name may mean two tensors, one in the export and one to the compiler. A side speaks one language.
+    names = {old: dump.note.name or "" for old, dump in side.dumps.items()}
+    is_compilers = sum(name in compiled for name in names.values()) > sum(name in ids for name in names.values())
+    ids = ids | compiled if is_compilers else compiled | ids
     best: dict[int, tuple[int, int]] = {}
-    for old, dump in side.dumps.items():
-        name = dump.note.compiled_name or dump.note.name or ""
-        if old in known and (known[old].compiled_name or known[old].name) == name:  # several tensors may share a name
+    for old, name in names.items():
+        if old in known and known[old].name == name and not is_compilers:  # several tensors may share a name
             best[old] = (0, old)
             continue
         stem = name.removesuffix(INTEGER_SIDE)

@@ -34,7 +34,8 @@ def supports(target: "C7x", op: ops.Op, shape: ops.Shape) -> bool:
             is_scale = op.depthwise and window.kernel == (1, 1)  # which would leave the multiplier path
             # The compiler was seen to take a 2x2 kernel only unpadded, or padded on the far side with stride 1.
             is_unseen = window.kernel == (2, 2) and (any(window.padding) or window.extra[0] + window.stride[0] > 2)
-            return not (is_scale or is_unseen)
+            # Uneven padding was seen to be right only as ONNX's SAME_UPPER has it.
+            return not (is_scale or is_unseen) and (window.is_even or window.extra == (1, 1))
         case ops.Pool(window=window):
             return (window.kernel, window.stride) != ((1, 1), (1, 1))
         case ops.GlobalPool():

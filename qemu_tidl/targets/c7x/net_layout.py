@@ -125,7 +125,9 @@ def entries(image: bytes) -> list[Entry]:
     count = word(image, 8)
     # The size of the section that holds the records stands 64 bytes before them; up to release 9.2, 56.
     backs = (56,) if word(image, 0) <= _RELEASE_9_2 else (64,) if word(image, 0) >= SEEN[-1] else (64, 56)
-    for back, first, type_at in product(backs, range(160, 201, 8), range(1540, 1641, 4)) if 2 <= count <= _MOST_LAYERS else ():
+    for back, first, type_at in (
+        product(backs, range(160, 201, 8), range(1540, 1641, 4)) if 2 <= count <= _MOST_LAYERS else ()
+    ):
         if (opening := Entry(image, first, 0, type_at)).type != 0 or opening.counts != (-1, 1):
             continue
         for size in range(1800, 2001, 8):

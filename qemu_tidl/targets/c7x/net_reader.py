@@ -147,7 +147,9 @@ class _Reader:
                 return ops.Transpose(self.entries[entry.inputs[0]].dimensions, entry.words(4, 6))
             case "ArgOp":
                 return ops.ArgMax()
-            case "DataConvert" if entry.word(entry.tensor_at + 68) < 16 and not any(entry.words(4, 2)):  # else it transposes
+            case "DataConvert" if entry.word(entry.tensor_at + 68) < 16 and not any(
+                entry.words(4, 2)
+            ):  # else it transposes
                 return ops.Copy()
         raise _NotEmulated("")
 

@@ -113,7 +113,9 @@ class _Survey:
     def _gain_errors(self, layer: Layer, sums: Accumulation) -> Iterator[Breach]:
         """The three roundings that leave the data off the scale that Q declares."""
         op, kernel, record = layer.op, self.kernels[layer], self.records[layer]
-        ideal, q = top_of(record.signed) / _reach(record), q_of(kernel.output)
+        top = top_of(record.signed)
+        reach = top * max(sums.gains) if isinstance(op, ops.Concat) else _reach(record)
+        ideal, q = top / reach, q_of(kernel.output)
         error = kernel.gain / ideal - 1
         if abs(error) > _GAIN_TOLERANCE:
             problem = f"its multiplier {ideal * 2**SHIFT:.2f} is rounded to {kernel.multiplier}, so {_off(error)}"

@@ -157,7 +157,7 @@ def _global_pool(shape: ops.Shape) -> Iterator[Breach]:
 
 def _dense(op: ops.Dense, shape: ops.Shape) -> Iterator[Breach]:
     size = f"it has {op.in_features} inputs and {op.out_features} outputs"
-    if shape[:2] != (1, 1):
+    if (1, 1) not in (shape[:2], shape[1:]):  # TI's own suite runs one on C x 1 x 1
         yield "error", "dense-shape", f"it got a {ops.shape_text(shape)} map", "Flatten its input"
     if op.in_features > 65536 or op.out_features > 16384 or prod(op.weight_shape) > 2**26:
         yield "error", "dense-size", f"{size}; the limits are 65536, 16384 and 2^26 weights", "Pool before it"
