@@ -192,12 +192,21 @@ class Reference:
             layer.kind != "Mul" and self.firmware >= "11_00_08_00" if 16 in widths else self.firmware >= first
         )
 
+    def borders_are_virtual(self):
+        return self.soc in ("am62a", "am67a") or not any(
+            (x.kind == "ConvTranspose" and self.width(x) == 16)
+            or (x.kind == "Conv" and x.node["strides"][0] > 2)
+            or (x.kind == "Conv" and x.constants[0].shape[1] > 1 and x.node["pads"][1] > x.inputs[0][0].shape[2])
+            for x in self.layers
+        )
+
     def is_free(self, layer):
         """Whether every reader takes a zero point, those that the compiler adds included."""
         if layer.kind == "Conv" and self.firmware < "10_01_04_00" and layer.node["strides"] == [1, 1]:
-            assert self.soc == "am62a", "whose borders are always virtual"
             node = layer.node
-            if any(node["kernel_shape"][axis] > 1 and not any(node["pads"][axis::2]) for axis in (0, 1)):
+            if self.borders_are_virtual() and any(
+                node["kernel_shape"][axis] > 1 and not any(node["pads"][axis::2]) for axis in (0, 1)
+            ):
                 return False
         return all(self.multiplies(reader) and not gets_pad(reader) for reader in layer.readers)
 
@@ -358,7 +367,9 @@ class Reference:
             t = max(math.ceil(math.log2(abs(sw * sx * end))) + bool(end < 0) for end in layer.range if end)
             sw /= F(2.0 ** max(t - room, 0))
             ratio = sy / (sw * sx)
-            assert bits == 16 or 2.14e-8 <= ratio <= 255, "an export stays clear of the corner cases"
+            if bits == 8 and not 2.14e-8 <= ratio <= 255:
+                ratio = min(max(ratio, F(2.14e-8)), F(255))
+                sw = sy / (ratio * sx)
             m, n = fit(ratio, most)
             other = sy / (F(m / 2**n) * sx)
             if not self.prequantized and abs(ratio - F(m / 2**n)) / ratio > 0.001 and abs(other - sw) / sw < 0.02:

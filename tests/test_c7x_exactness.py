@@ -20,6 +20,7 @@ TARGETS = [
     C7x("tda4vm", 16, 1),
     C7x("tda4vm"),
     C7x("am62a", firmware="10_00"),
+    C7x("am68a", firmware="09_02"),
     C7x("am69a", 16, firmware="10_01_04_00"),
 ]
 EVERY_SETTING = [
@@ -52,6 +53,7 @@ def assert_all_agree(model, frame, folder):
     result, recording = qt.export(model, frame, folder), record(model, [frame])
     program, soc = qt.load(folder), recording.target.soc
     integers = np.fromfile(folder / "input.bin", program.network.formats[0].dtype).reshape(program.graph.shapes[0])
+    assert np.array_equal(program.quantize(frame), integers)
     trace, compiled = program.run(integers), qt.load(folder, soc=soc).run(integers)
     reference = Reference(folder, soc).run(frame[0].numpy())
     for data_id, tensor in recording.tensors.items():
@@ -128,6 +130,23 @@ def test_mixed_precision(names, soc, scale_type, tmp_path):
     } == {16}
     assert {tensor.format.bits for tensor in trace.values()} == {8, 16}
     assert (model(data) - float_model(data)).norm() < 0.06 * float_model(data).norm()
+
+
+@pytest.mark.parametrize(("weight", "bias"), [(0, 0), (0.01, -1000)])
+@pytest.mark.parametrize("scale_type", [0, 1])
+def test_a_dead_layer_that_narrows_shifts_by_at_least_8(weight, bias, scale_type, tmp_path):
+    float_model, data = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1), nn.ReLU()), torch.randn(2, 3, 4, 4)
+    nn.init.constant_(float_model[1].weight, weight), nn.init.constant_(float_model[1].bias, bias)
+    model = calibrated(float_model, data, C7x("tda4vm", scale_type=scale_type, layers_16bit=["0"]))
+    assert assert_all_agree(model, data[:1], tmp_path)[1].network.records[2].kernel.shift >= 8
+
+
+def test_a_concat_that_takes_over_a_signed_format_gets_no_clip_from_zero(tmp_path):
+    swap = Swap(Function(lambda x: x.split(2, 1)), Function(cat))
+    float_model, data = nn.Sequential(nn.Conv2d(3, 4, 1), nn.PReLU(), swap, nn.Conv2d(4, 2, 1)), torch.rand(2, 3, 4, 4)
+    nn.init.constant_(float_model[0].bias, 5)
+    model = calibrated(float_model, data, C7x())
+    assert_all_agree(model, -30 * data[:1].sign() * float_model[0].weight[0].sign().detach(), tmp_path)
 
 
 @pytest.mark.parametrize("target", TARGETS[:5], ids=str)

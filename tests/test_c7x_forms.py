@@ -198,7 +198,7 @@ def test_the_users_names_stay(target, tmp_path):
     names = ['camera/"front":0', "boxes", "up"]  # the last two are also other layers' names
     qt.export(model, data, tmp_path / "given", input_names=names[:1], output_names=names[1:])
     assert ports(tmp_path / "given") == names
-    with pytest.raises(qt.TidlError, match="output_names is .* has 2"):
+    with pytest.raises(qt.TidlError, match=r"output_names is .* has 2"):
         qt.export(model, data, tmp_path / "given", output_names=["one"])
 
     qt.export(calibrated(TwoHeads(), data, qt.targets.Eve()), data, tmp_path, input_names="x", output_names=["y", "z"])

@@ -18,8 +18,8 @@ pytestmark = pytest.mark.vectors
 
 EMULATED = {
     "Add", "ArgMax", "AveragePool", "BatchNormalization", "Cast", "Clip", "Concat", "Conv", "ConvTranspose",
-    "DequantizeLinear", "Flatten", "Gemm", "GlobalAveragePool", "GlobalMaxPool", "LeakyRelu", "MatMul", "MaxPool", "Mul",
-    "PRelu", "Pad", "QuantizeLinear", "Relu", "Reshape", "Resize", "Slice", "Split", "Transpose",
+    "DequantizeLinear", "Flatten", "Gemm", "GlobalAveragePool", "GlobalMaxPool", "LeakyRelu", "MatMul", "MaxPool",
+    "Mul", "PRelu", "Pad", "QuantizeLinear", "Relu", "Reshape", "Resize", "Slice", "Split", "Transpose",
 }  # fmt: skip
 # What TI's compiler takes and then computes wrongly, with the words of our refusal.
 MISCOMPUTED = {

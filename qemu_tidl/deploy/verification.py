@@ -21,9 +21,8 @@ def verified(files: dict[str, bytes], network: Network, recording: Recording) ->
     for variant in network.target.rewritten(files):
         for verdict in compare_networks(stored, _read(network, variant))[0]:
             if verdict.diagnosis:
-                raise fault(
-                    f"After onnxruntime's optimizations, layer '{verdict.name}' differs. {verdict.diagnosis.finding[:-1]}"
-                )
+                finding = verdict.diagnosis.finding.removesuffix(".")
+                raise fault(f"After onnxruntime's optimizations, layer '{verdict.name}' differs. {finding}")
     stored, counterparts = _labelled(stored, network, counterparts)
     trace, checked = _run(stored, recording), 0
     for data_id, tensor in recording.tensors.items():

@@ -12,11 +12,10 @@ import numpy as np
 from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.files import MAX_FILE_BYTES, PathLike
 from qemu_tidl.fixed.arrays import rounded_away
-from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph.ops import shape_text
 from qemu_tidl.runtime import pictures
 from qemu_tidl.runtime.pictures import Preprocessing, is_picture, normalization
-from qemu_tidl.targets.base import Network
+from qemu_tidl.targets.base import Kernel, Network
 
 Shapes = Sequence[Sequence[int]]
 Frames = Iterator[tuple[np.ndarray, ...]]
@@ -111,10 +110,7 @@ def _is_real(array: np.ndarray) -> bool:
 class _Slot(NamedTuple):
     """One input of a network."""
 
-    format: Format
-    ties_away: bool
-    gains: tuple[float, ...]
-    """What a converter multiplies pixels by, if they pass through one."""
+    kernel: Kernel
     shape: tuple[int, ...]
     bare: tuple[int, ...]
     """The shape without a spare plane."""
@@ -128,15 +124,9 @@ def _integers(
     preprocessing: Preprocessing | None,
 ) -> Frames:
     slots = [
-        _Slot(
-            kernel.output,
-            kernel.ties_away,
-            kernel.gains,
-            shape,
-            (1, *shape[1:]) if network.has_spare_plane(i) else shape,
-        )
+        _Slot(network.input_kernel(i), shape, (1, *shape[1:]) if network.has_spare_plane(i) else shape)
         for i in ids
-        for shape, kernel in [(network.graph.shapes[i], network.input_kernel(i))]
+        for shape in [network.graph.shapes[i]]
     ]
     for path in files:
         with blame(path):
@@ -147,16 +137,20 @@ def _integers(
 def _integers_in(path: Path, slots: Sequence[_Slot], count: int | None, preprocessing: Preprocessing | None) -> Frames:
     shapes = [slot.shape for slot in slots]
     if is_picture(path):
-        if preprocessing is None and any(slot.format.signed and not slot.gains for slot in slots):
+        if preprocessing is None and any(slot.kernel.output.signed and not slot.kernel.gains for slot in slots):
             raise TidlError(
                 "the network's input is signed, so pixels need the preprocessing that it was trained with. "
                 "Give --mean and --scale, or TI's --preproc-type"
             )
         steps = preprocessing or Preprocessing()
         for frame in _stored(path, [slot.bare for slot in slots], steps):
-            yield tuple(_quantized(steps.values(x), slot, steps.real) for x, slot in zip(frame, slots, strict=True))
+            yield tuple(
+                quantized(steps.values(x), slot.kernel, steps.real) for x, slot in zip(frame, slots, strict=True)
+            )
     elif is_raw(path):
-        yield from _raw(path, _raw_shapes(path, slots, count), [slot.format.dtype for slot in slots], count is None)
+        yield from _raw(
+            path, _raw_shapes(path, slots, count), [slot.kernel.output.dtype for slot in slots], count is None
+        )
     else:
         batches = [
             _as_batch(array, slot.bare if _holds(array, slot.bare) and not _holds(array, shape) else shape)
@@ -165,8 +159,7 @@ def _integers_in(path: Path, slots: Sequence[_Slot], count: int | None, preproce
         real = list(map(_is_real, batches))
         for frame in _in_step(batches):
             yield tuple(
-                _quantized(_finite(x), slot, True) if is_real else x
-                for x, slot, is_real in zip(frame, slots, real, strict=True)
+                quantized(x, slot.kernel) if is_real else x for x, slot, is_real in zip(frame, slots, real, strict=True)
             )
 
 
@@ -256,12 +249,12 @@ def _finite(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def _quantized(values: np.ndarray, slot: _Slot, real: bool) -> np.ndarray:
+def quantized(values: np.ndarray, kernel: Kernel, real: bool = True) -> np.ndarray:
     """In float32, as a prepared model quantizes its input."""
-    format, levels = slot.format, values
-    if slot.gains:
-        levels = values.astype(np.float32) * np.float32(slot.gains[0])
+    format, levels = kernel.output, _finite(values)
+    if kernel.gains:
+        levels = values.astype(np.float32) * np.float32(kernel.gains[0])
     elif real:
         levels = values.astype(np.float32) * np.float32(format.inverse_scale)
-        levels = (rounded_away(levels) if slot.ties_away else levels) + format.zero_point
+        levels = (rounded_away(levels) if kernel.ties_away else levels) + format.zero_point
     return np.floor(levels + np.float32(0.5)).clip(format.low, format.high).astype(format.dtype)

@@ -16,6 +16,7 @@ from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.sums import without_autocast
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
+from qemu_tidl.runtime.frames import quantized
 from qemu_tidl.runtime.step import Step
 from qemu_tidl.runtime.trace import Trace, TracedTensor
 from qemu_tidl.targets.base import History, Network
@@ -45,6 +46,14 @@ class Program:
                     outputs = step([values[data_id] for data_id in step.layer.inputs])
                     values.update(zip(step.layer.outputs, outputs, strict=True))
             return self._trace(values, self.network.formats, {})
+
+    def quantize(self, real: Any) -> Frame:
+        """The frame that the device makes of real values, such as the float model takes."""
+        frames = [
+            self.network.fit_frame(data_id, quantized(np.asarray(x), self.network.input_kernel(data_id)))
+            for data_id, x in self._by_input(real).items()
+        ]
+        return frames if len(frames) > 1 else frames[0]
 
     def run_layer(self, layer: Layer, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """One layer's outputs on inputs of the caller's choice, such as a device's own dumps."""
@@ -91,14 +100,17 @@ class Program:
             raise TidlError(f"save needs {len(files)} paths, for {' and '.join(files)}; it got {len(paths)}.")
         write_files(dict(zip(map(Path, paths), files.values(), strict=True)))
 
-    def _inputs(self, frame: Frame) -> dict[int, Tensor]:
+    def _by_input(self, frame: Any) -> dict[int, Any]:
         ids = self.graph.inputs
         frames = list(frame) if len(ids) > 1 and isinstance(frame, list | tuple) else [frame]
         if len(frames) != len(ids):
             raise TidlError(
                 f"The network has {len(ids)} inputs and got {len(frames)}. Pass a list with one array each."
             )
-        given = {data_id: _tensor(self.network.fit_frame(data_id, x)) for data_id, x in zip(ids, frames, strict=True)}
+        return dict(zip(ids, frames, strict=True))
+
+    def _inputs(self, frame: Frame) -> dict[int, Tensor]:
+        given = {data_id: _tensor(self.network.fit_frame(data_id, x)) for data_id, x in self._by_input(frame).items()}
         return given | {data_id: _tensor(values) for data_id, values in self._constants.items()}
 
     @cached_property

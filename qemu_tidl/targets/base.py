@@ -305,10 +305,7 @@ class Network:
         values, shape, format = np.asarray(frame), self.graph.shapes[data_id], self.input_format(data_id)
         with blame(f"input '{self.graph.tensor_name(data_id)}'"):
             if values.dtype.kind not in "iu" and not (values.dtype.kind == "f" and (values % 1 == 0).all()):
-                raise TidlError(
-                    f"got {values.dtype} values, needs integers. Quantize real values first: "
-                    f"floor(real * {format.inverse_scale:g} + 0.5) + {format.zero_point}"
-                )
+                raise TidlError(f"got {values.dtype} values, needs integers. Pass real values through program.quantize")
             given = values.shape
             values = values[0] if values.ndim == 4 and len(values) == 1 else values
             values = values.reshape((1,) * (3 - values.ndim) + values.shape)

@@ -95,7 +95,8 @@ def _of_networks(a: Source, b: Source) -> Comparison | None:
     first, second = sides[0].load(), sides[1].load()
     if first.target.name != second.target.name:
         raise TidlError(
-            f"{sides[0].label} is for {first.target.name}, and {sides[1].label} for {second.target.name}. Compare files of one target."
+            f"{sides[0].label} is for {first.target.name}, and {sides[1].label} for {second.target.name}. "
+            "Compare files of one target."
         )
     tensors, partners = compare_networks(first, second)
     assumptions = [

@@ -120,7 +120,10 @@ def with_trial_run(
             )
             if partner is not None and partner.size == values.size and partner.tobytes() != values.tobytes():
                 gap = difference(values, partner.reshape(values.shape))
-                finding = f"Its integers are equal, but {gap.share:.0%} of its values differ on a frame of noise, so B has another window or cut."
+                finding = (
+                    f"Its integers are equal, but {gap.share:.0%} of its values differ on a frame of noise, "
+                    "so B has another window or cut."
+                )
             elif tensor.id in a.graph.outputs and values.tobytes() not in outputs:
                 finding = "On a frame of noise, no output of B has its values."
             if finding:

@@ -25,7 +25,8 @@ def read_model(folder: Path, soc: str | None) -> Network:
 
     if soc is None:
         raise TidlError(
-            f"{folder}: what TI's compiler makes of it depends on the SoC. Name one of {', '.join(SOCS)}, with soc= or --soc."
+            f"{folder}: what TI's compiler makes of it depends on the SoC. "
+            f"Name one of {', '.join(SOCS)}, with soc= or --soc."
         )
 
     def file(name: str) -> bytes:

@@ -19,6 +19,7 @@ _MOST_SHIFT = 22
 _MOST_STRETCH = 3
 """How many bits the weights may give up for a bias."""
 _NUDGE = 1 + 2.0**-18
+_UNPINNED = Range(f32(-1), f32(1), clips=False)
 
 
 def arranged(job: Job, span: Span) -> Job:
@@ -44,9 +45,12 @@ def _usable(job: Job, span: Span) -> Span:
         unit = math.prod(steps) if job.op == ops.Eltwise("product") else max(steps, default=0) / 64
     least = max(_LEAST_REACH, unit * 2.0 ** (job.role.bits - (4 if job.role.multiplies else 8)))
     if job.bits > job.role.bits and not job.role.multiplies:  # what a shift below 8 does there is not known
-        least = max(
-            least, unit * 2.0 ** (16 if isinstance(job.op, ops.Weighted) or job.op == ops.Eltwise("product") else 8)
-        )
+        if isinstance(job.op, ops.Weighted):  # whose grid may be coarser than its peak says: for its bias, or if zero
+            unit = steps[0] / float(shift_path.parameter_scales(replace(job, given=Given(_UNPINNED)))[0])
+        is_product = isinstance(job.op, ops.Weighted) or job.op == ops.Eltwise("product")
+        least = max(least, unit * 2.0 ** (16 if is_product else 8))
+    if isinstance(job.op, ops.Concat) and job.role.multiplies and len({x.format for x in job.inputs}) == 1:
+        span = job.inputs[0].format.span  # it takes that format over, so a narrower Clip would not hold
     low, high = min(span[0], 0.0), max(span[1], 0.0)
     if not isinstance(job.op, ops.Weighted | ops.Input) and not any(x.format.signed for x in job.inputs):
         low = 0.0

@@ -36,7 +36,7 @@ class _NotEmulated(Exception):
 
 
 def decode(image: bytes, names: Mapping[int, str], port_names: Mapping[int, str], soc: str | None = None) -> Network:
-    """The file has no names. `names` gives those of any layers by data id, and `port_names` those of the model's ends."""
+    """The file has no names. By data id, `names` gives those of any layers, and `port_names` those of the ends."""
     entries, version, code = net_layout.entries(image), net_layout.word(image, 0), net_layout.word(image, 32)
     if code not in _SCALE_TYPES or net_layout.word(image, 12) not in (1, 2):
         raise TidlError("qemu_tidl emulates 8 and 16 bits under scale types 0, 1 and 4, and it has other settings")
@@ -52,7 +52,9 @@ def decode(image: bytes, names: Mapping[int, str], port_names: Mapping[int, str]
             replace(records[0], kernel=first, caveat=("release", problem, "Check it against traces")),
             *records[1:],
         )
-    return Network(target, Graph(layers, reader.outputs), records, is_compiled=True)
+    if not (graph := Graph(layers, reader.outputs)).inputs:
+        raise TidlError("it has no input of 8 or 16 bits. Compile it with a float or an 8-bit input")
+    return Network(target, graph, records, is_compiled=True)
 
 
 class _Reader:
@@ -158,7 +160,8 @@ class _Reader:
 
     def _record(self, layer: Layer, entry: Entry, operands: list[Operand], output: Format) -> C7xRecord:
         op, shift = layer.op, entry.word(entry.tensor_at + 68)
-        given = Given(Range(entry.real(entry.tensor_at + 24), entry.real(entry.tensor_at + 28), clips=False))
+        low, high = entry.real(entry.tensor_at + 24), entry.real(entry.tensor_at + 28)
+        given = Given(Range(low, high, clips=False) if isfinite(low) and isfinite(high) else None)
         if not 0 <= shift < 64:
             raise TidlError(f"its shift is {shift}: the file is damaged. Copy it again")
         if isinstance(op, ops.Constant):

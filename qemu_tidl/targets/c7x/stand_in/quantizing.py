@@ -17,7 +17,7 @@ _WORST_GAIN_ERROR = 0.1
 
 
 def network_of(draft: Draft) -> Network:
-    """With the compiler's data ids. It starts behind the input converters, and ends in front of the output converters."""
+    """With the compiler's data ids. It leaves out the float tensors outside the converters."""
     order = [item for item in draft.in_running_order() if item not in draft.outputs]
     ids = {item: data_id for data_id, item in enumerate(order)}
     items = [item for item in order if item.arrives or not isinstance(item.op, Data | ToFloat)]

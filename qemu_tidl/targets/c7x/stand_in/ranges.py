@@ -63,6 +63,8 @@ def complete(draft: Draft) -> None:
             raise item.refusal(
                 problem, "Name a prototxt with every layer's range in advanced_options:quant_params_proto_path"
             )
+        if _needs_range(draft, item) and item.range and not -np.inf < item.range.low <= item.range.high < np.inf:
+            raise item.refusal(f"its range is {item.range.low:g} to {item.range.high:g}", "State a finite min <= max")
     if not draft.settings.prototxt and _calibrates(draft) and draft.settings.calibrates_biases:
         raise TidlError(
             "the compiler would calibrate, and move the biases to suit its frames. Set accuracy_level and "

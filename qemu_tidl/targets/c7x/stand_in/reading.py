@@ -55,8 +55,8 @@ class _Reader:
             raise TidlError("a name in it is not text, so the file is damaged. Export it again")
         if len(self.nodes) > draft.settings.most_nodes:
             raise TidlError(
-                f"it has {len(self.nodes):,} nodes, and the compiler cuts a network after {draft.settings.most_nodes:,}. "
-                "Raise the option advanced_options:max_num_subgraph_nodes"
+                f"it has {len(self.nodes):,} nodes, and the compiler cuts a network after "
+                f"{draft.settings.most_nodes:,}. Raise the option advanced_options:max_num_subgraph_nodes"
             )
         for name in self.inputs:
             self._input(name)

@@ -46,7 +46,7 @@ def merge_quantizers(draft: Draft) -> None:
                 "a tensor that is read both quantized and not", "Give all its readers one Q/DQ pair"
             )
         if len(readers) > 2:
-            problem = "the compiler stops at three DequantizeLinear nodes on one tensor, as onnxruntime makes for three readers"
+            problem = "the compiler stops at three DequantizeLinear nodes on a tensor, as three readers come to have"
             raise item.refusal(problem, "Use a Clip on that tensor")
         if host.is_split:
             raise item.refusal("the compiler stops at a Q/DQ pair behind a Split", "Use one Slice for each part")
