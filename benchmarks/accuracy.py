@@ -46,10 +46,8 @@ def crops(paths: Sequence[Path]) -> Tensor:
 
 
 def device_logits(program: qt.Program, frames: Tensor, history: qt.History | None) -> Tensor:
-    format = program.network.input_format(0)
     run = program.stream(history).run if history else program.run
-    integers = ((frames * format.inverse_scale + 0.5).floor() + format.zero_point).clamp(format.low, format.high)
-    return torch.from_numpy(np.stack([run(frame).outputs[0].real.ravel() for frame in integers.numpy()]))
+    return torch.from_numpy(np.stack([run(program.quantize(frame)).outputs[0].real.ravel() for frame in frames]))
 
 
 def score(logits: Tensor, expected: Tensor) -> str:

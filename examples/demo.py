@@ -85,19 +85,12 @@ def accuracy(model: nn.Module, data: Canvases) -> float:
     return float(correct[data[1] != BACKGROUND].float().mean())
 
 
-def as_input(program: qt.Program, pixels: Tensor) -> np.ndarray:
-    """On most devices these are the raw pixels again. TDA4VM takes signed integers on another scale."""
-    format = program.network.input_format(0)
-    levels = (pixels / 255 * format.inverse_scale + 0.5).floor() + format.zero_point
-    return levels.clamp(format.low, format.high).numpy()
-
-
 @torch.no_grad()
 def differing_values(model: nn.Module, program: qt.Program, frames: Tensor) -> tuple[int, int]:
     """Run the exported binaries on the frames, and count the outputs that differ from the model's."""
     expected = model.eval()(frames / 255).numpy()
-    inputs = track(as_input(program, frames), f"{'Running the binaries':<24}")
-    actual = [program.run(frame).outputs[0].real for frame in inputs]
+    inputs = track(frames / 255, f"{'Running the binaries':<24}")
+    actual = [program.run(program.quantize(frame)).outputs[0].real for frame in inputs]
     return int((np.stack(actual) != expected).sum()), expected.size
 
 
@@ -130,7 +123,7 @@ def main() -> int:
     program = qt.load(options.out)
     differing, total = differing_values(model, program, test[0])
     with tempfile.TemporaryDirectory() as dump:  # in place of a board's
-        program.run(as_input(program, test[0][0])).save(dump)
+        program.run(program.quantize(example)).save(dump)
         comparison = qt.compare(options.out / "traces", dump)
 
     print(f"\n{target}")

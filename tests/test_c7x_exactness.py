@@ -132,7 +132,7 @@ def test_mixed_precision(names, soc, scale_type, tmp_path):
     assert (model(data) - float_model(data)).norm() < 0.06 * float_model(data).norm()
 
 
-@pytest.mark.parametrize(("weight", "bias"), [(0, 0), (0.01, -1000)])
+@pytest.mark.parametrize(("weight", "bias"), [(0, 0), (0.01, -1000), (-1, -4)])
 @pytest.mark.parametrize("scale_type", [0, 1])
 def test_a_dead_layer_that_narrows_shifts_by_at_least_8(weight, bias, scale_type, tmp_path):
     float_model, data = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1), nn.ReLU()), torch.randn(2, 3, 4, 4)

@@ -33,6 +33,10 @@ def arranged(job: Job, span: Span) -> Job:
         return job
     if job.role.multiplies:
         return _snapped(job) if job.options.prequantized else job
+    return _with_shift_parameters(job)
+
+
+def _with_shift_parameters(job: Job) -> Job:
     return _with_room_for_bias(_off_the_edge(job)) if job.options.scale_type == 1 else _with_whole_bias_factor(job)
 
 
@@ -46,7 +50,8 @@ def _usable(job: Job, span: Span) -> Span:
     least = max(_LEAST_REACH, unit * 2.0 ** (job.role.bits - (4 if job.role.multiplies else 8)))
     if job.bits > job.role.bits and not job.role.multiplies:  # what a shift below 8 does there is not known
         if isinstance(job.op, ops.Weighted):  # whose grid may be coarser than its peak says: for its bias, or if zero
-            unit = steps[0] / float(shift_path.parameter_scales(replace(job, given=Given(_UNPINNED)))[0])
+            unpinned = _with_shift_parameters(replace(job, given=replace(job.given, bounds=_UNPINNED)))
+            unit = steps[0] / float(shift_path.parameter_scales(unpinned)[0])
         is_product = isinstance(job.op, ops.Weighted) or job.op == ops.Eltwise("product")
         least = max(least, unit * 2.0 ** (16 if is_product else 8))
     if isinstance(job.op, ops.Concat) and job.role.multiplies and len({x.format for x in job.inputs}) == 1:
