@@ -91,7 +91,7 @@ def moved(layer, x):
     constants = layer.constants
     match layer.kind:
         case "Reshape":
-            return [x.reshape(constants[0][1:])]
+            return [x.reshape(layer.shape)]
         case "Slice":
             return [x.take(range(constants[0][0], constants[1][0]), constants[2][0] - 1)]
         case "MaxPool":

@@ -141,6 +141,17 @@ def test_a_dead_layer_that_narrows_shifts_by_at_least_8(weight, bias, scale_type
     assert assert_all_agree(model, data[:1], tmp_path)[1].network.records[2].kernel.shift >= 8
 
 
+@pytest.mark.parametrize("gain", [0, 1e-7, 1e-5, 1e-3])
+@pytest.mark.parametrize("target", [C7x(), C7x("tda4vm"), C7x(bits=16)], ids=str)
+def test_a_residual_branch_that_starts_at_zero_may_end_in_a_prelu(gain, target, tmp_path):
+    branch, data = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.LeakyReLU()), torch.randn(2, 3, 4, 4)
+    nn.init.constant_(branch[1].weight, gain)
+    float_model = nn.Sequential(nn.Conv2d(3, 4, 1), Join(branch, nn.Identity(), Function(torch.add))).eval()
+    model = calibrated(float_model, data, target)
+    assert_all_agree(model, data[:1], tmp_path)
+    assert (model(data) - float_model(data)).norm() < 0.04 * float_model(data).norm()
+
+
 def test_a_concat_that_takes_over_a_signed_format_gets_no_clip_from_zero(tmp_path):
     swap = Swap(Function(lambda x: x.split(2, 1)), Function(cat))
     float_model, data = nn.Sequential(nn.Conv2d(3, 4, 1), nn.PReLU(), swap, nn.Conv2d(4, 2, 1)), torch.rand(2, 3, 4, 4)

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import qemu_tidl as qt
@@ -154,6 +155,38 @@ def test_several_deconvolutions_on_one_tensor_find_their_ranges(tmp_path):
 
     three = Join(Join(up(), up(), Function(torch.add)), up(), Function(torch.add))
     assert_is_the_same_function(nn.Sequential(three, up(), up()), C7x(), (4, 4), tmp_path)
+
+
+class Twins(nn.Module):
+    """Several heads that each repeat one operation on the same tensors, and then need it in another format."""
+
+    def __init__(self, operation, count):
+        super().__init__()
+        self.left, self.right, self.operation = nn.Conv2d(3, 4, 1), nn.Conv2d(3, 4, 1), operation
+        channels = operation(*torch.ones(2, 1, 4, 4, 4)).shape[1]
+        lone = [nn.BatchNorm2d(channels), nn.Conv2d(channels, channels, 1), nn.ReLU()]
+        self.heads = nn.ModuleList(lone + [nn.Conv2d(channels, channels, 1) for _ in range(count - 3)])
+
+    def forward(self, x):
+        left, right = self.left(x), self.right(x)
+        return torch.cat([head(self.operation(left, right)) for head in self.heads], 1)
+
+
+@pytest.mark.parametrize("target", [C7x(), C7x("tda4vm"), C7x("tda4vm", layers_16bit=["heads.1"])], ids=str)
+@pytest.mark.parametrize(
+    "operation",
+    [
+        torch.add,
+        torch.mul,
+        lambda a, b: torch.cat([a, b], 1),
+        lambda a, b: F.max_pool2d(a, 2) + F.max_pool2d(b, 2),
+        lambda a, b: F.adaptive_avg_pool2d(a + b, 1),
+        lambda a, b: F.leaky_relu(a, 0.1) + F.avg_pool2d(b, 3, 1, 1),
+    ],
+)
+def test_layers_that_onnxruntime_would_merge_keep_their_own_integers(operation, target, tmp_path):
+    data = torch.randn(2, 3, 4, 4)
+    assert_all_agree(calibrated(Twins(operation, 8).eval(), data, target), data[:1], tmp_path)
 
 
 def test_a_network_beyond_one_subgraphs_default_raises_that_limit(tmp_path):

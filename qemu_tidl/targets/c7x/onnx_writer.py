@@ -18,10 +18,12 @@ from qemu_tidl.targets.c7x import windows
 from qemu_tidl.targets.c7x.naming import layer_type
 from qemu_tidl.targets.c7x.record import C7xRecord, Given, Range, as_convolution, f32, values_of
 from qemu_tidl.targets.c7x.roles import vanishes
+from qemu_tidl.targets.c7x.twins import Twins
 
 _PURPOSE = "For TI's compiler, with compile_options.json. Elsewhere its results are only close to the device's."
 _NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 _BILINEAR = {"mode": "linear", "coordinate_transformation_mode": "half_pixel"}
+_WITHOUT_RANGE = ("Reshape", "Slice", "MaxPool", "Resize", "ArgMax")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Writer:
         self._tensors: dict[int, Written] = {}
         self._maps: dict[int, Written] = {}
         """For a flat tensor, its values as C x 1 x 1, if a layer wrote them so."""
-        self._file = onnx.GraphProto(name="model")
+        self._file, self._twins = onnx.GraphProto(name="model"), Twins()
         for layer, record in zip(self.graph.layers, network.records, strict=True):
             self._layer(layer, record)
         self._outputs = [self._tensor(data_id).name for data_id in self.graph.outputs]
@@ -200,9 +202,10 @@ class Writer:
         dimensions = (*x.dimensions[:axis], count, *x.dimensions[axis + 1 :])
         return self._node("Slice", inputs, replace(x, name=name, dimensions=dimensions, types=("Slice", "Crop")))
 
-    def _reshape(self, x: Written, name: str, dimensions: tuple[int, ...]) -> Written:
+    def _reshape(self, x: Written, name: str, dimensions: tuple[int, ...], spelling: Sequence[int] = ()) -> Written:
         result = replace(x, name=name, dimensions=dimensions, types=tuple(dict.fromkeys([*x.types, "Reshape"])))
-        return self._node("Reshape", [x.name, self._constant(name, "shape", np.array(dimensions, np.int64))], result)
+        shape = self._constant(name, "shape", np.array(spelling or dimensions, np.int64))
+        return self._node("Reshape", [x.name, shape], result)
 
     def _clipped(self, kind: str, inputs: Sequence[str], result: Written, **attributes: Any) -> Written:
         raw = f"{result.name}:{kind}"
@@ -218,10 +221,17 @@ class Writer:
         return result
 
     def _append(self, kind: str, inputs: Sequence[str], name: str, dimensions: Sequence[int], attributes: dict) -> None:
+        if kind not in _WITHOUT_RANGE and self._twins.has(kind, inputs, attributes):
+            # Merged, the two would not keep their own ranges. The compiler drops this Reshape again.
+            x = next(x for x in self.written if x.name == inputs[0])
+            apart = self._reshape(x, f"{name}:apart", x.dimensions, self._twins.new_spelling(x.name, x.dimensions))
+            inputs = [apart.name, *inputs[1:]]
+        self._twins.add_node(name, kind, inputs, attributes)
         self._file.node.append(helper.make_node(kind, inputs, [name], name, **attributes))
         element = TensorProto.INT64 if kind == "ArgMax" else TensorProto.FLOAT
         self._file.value_info.append(helper.make_tensor_value_info(name, element, dimensions))
 
     def _constant(self, owner: str, role: str, values: np.ndarray) -> str:
         self._file.initializer.append(numpy_helper.from_array(values, name := f"{owner}:{role}"))
+        self._twins.add_constant(name, values)
         return name
