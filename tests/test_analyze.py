@@ -193,6 +193,13 @@ def test_sixteen_bits_are_suggested_where_they_exist_and_help(data):
     assert "2" not in [layer.name for layer in after.suggest_16bit]
 
 
+def test_no_layer_is_suggested_that_cannot_have_16_bits(data):
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1), nn.ConvTranspose2d(8, 8, 2, 2))
+    for soc, names in (("am68a", {"0", "1", "2"}), ("am62a", {"0"})):  # a deconvolution has its input's width
+        analysis = qt.analyze(model, [data], target=qt.targets.C7x(soc), methods=())
+        assert {layer.name for layer in analysis.suggest_16bit} == names
+
+
 def test_the_command(data, tmp_path, capsys):
     def run(*arguments):
         with pytest.raises(SystemExit) as exit:

@@ -132,6 +132,21 @@ def test_mixed_precision(names, soc, scale_type, tmp_path):
     assert (model(data) - float_model(data)).norm() < 0.06 * float_model(data).norm()
 
 
+@pytest.mark.parametrize(
+    ("layer", "target", "evidence"),
+    [
+        (nn.ConvTranspose2d(4, 4, 2, 2), C7x(), "exact"),
+        (nn.ConvTranspose2d(4, 4, 2, 2), C7x(bits=16), "consistent"),
+        (nn.Conv2d(4, 4, 1), C7x("tda4vm", layers_16bit=["0"]), "exact"),
+        (nn.Sequential(nn.MaxPool2d(2), nn.BatchNorm2d(4)), C7x("tda4vm", layers_16bit=["0"]), "consistent"),
+    ],
+)
+def test_only_what_tis_records_show_is_called_exact(layer, target, evidence, tmp_path):
+    data = torch.randn(2, 3, 4, 4)
+    model = calibrated(nn.Sequential(nn.Conv2d(3, 4, 1), layer).eval(), data, target)
+    assert str(qt.export(model, data, tmp_path).evidence) == evidence
+
+
 @pytest.mark.parametrize(("weight", "bias"), [(0, 0), (0.01, -1000), (-1, -4)])
 @pytest.mark.parametrize("scale_type", [0, 1])
 def test_a_dead_layer_that_narrows_shifts_by_at_least_8(weight, bias, scale_type, tmp_path):

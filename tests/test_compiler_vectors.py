@@ -82,6 +82,9 @@ def assert_equals_the_compiler(program, expected, case):
     theirs = {x["name"]: (index, x) for index, x in layers.items()}
     names = {x["id"]: x["name"] for x in layers.values()}
     frames = [arrays.get(f"l{theirs[graph.tensor_name(i)][0]}.y", arrays["input0"]) for i in graph.inputs]
+    reals = [arrays[f"input{index}"] for index in range(len(frames))]
+    quantized = program.quantize(reals) if len(reals) > 1 else [program.quantize(reals[0])]
+    assert all(np.array_equal(x.ravel(), y.ravel()) for x, y in zip(quantized, frames, strict=True))
     trace = program.run(frames if len(frames) > 1 else frames[0])
     for name, (layer, record) in kernels.items():
         (index, wanted), kernel, stored = theirs[name], record.kernel, record.stored

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -153,6 +154,14 @@ def test_a_stored_checkpoint_resumes_and_a_later_format_is_refused(command, run,
     torch.save(state, data / "run/checkpoint.pt")
     assert run(command("classify")) == 0
     assert "Resuming from step 4 of 12" in capsys.readouterr().out
+
+
+def test_a_run_resumes_under_the_scale_type_that_it_began_with(command, run, data, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(qt.targets, "C7x", partial(qt.targets.C7x, scale_type=1))
+        assert run(command("classify", "--target tda4vm --epochs 1")) == 0
+    assert run(command("classify", "--target tda4vm --epochs 1")) == 0
+    assert qt.load(data / "run/export").network.target.scale_type == 1
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(command, run, data, monkeypatch, capsys):

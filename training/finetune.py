@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 import qemu_tidl as qt
+from qemu_tidl.frontends.loading import read_checkpoint
 
 PRUNING_STEPS = 20
 PRUNING_SHARE = 0.5
@@ -51,7 +52,6 @@ class Run:
         if loaded.calibrated:
             raise qt.TidlError(f"{options.checkpoint} is already quantized. Give the float model's checkpoint.")
         self.teacher, self.example = loaded.model.to(self.device).eval(), loaded.example[0].to(self.device)
-        self.model = self._prepared()
         self.classes = self._classes()
         self.train, self.val = (
             task.pictures(options.data, split, options.input_shape, self.classes, options.flip)
@@ -59,14 +59,19 @@ class Run:
         )
         self.epoch_steps = math.ceil(len(self.train) / (options.batch_size * self.world))
         self.steps = options.epochs * self.epoch_steps
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), options.lr)
         self.path = options.out / "checkpoint.pt"
         self.settings = {key: value for key, value in vars(options).items() if key not in PLACES}
         self.settings |= {"processes": self.world, "pictures": len(self.train)}
+        self.earlier = checkpoints.load(self.path, self.settings) if self.path.exists() else None
+        self.model = self._prepared()
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), options.lr)
 
     def _prepared(self) -> nn.Module:
         name, bits = self.options.target, self.options.weight_bits
+        target: qt.targets.Target
         target = qt.targets.Eve(weight_bits=bits) if name == "eve" else qt.targets.C7x(soc=name, bits=bits)
+        if self.earlier:  # it keeps the settings that were the defaults when it began
+            target = read_checkpoint(self.path)[1] or target
         darkest, brightest = self._normalized(torch.tensor([0, 255]).view(2, 1, 1, 1))
         span = float(darkest.min()), float(brightest.max())
         return qt.prepare(self.teacher, self.example, target=target, input_range=span)
@@ -102,8 +107,7 @@ class Run:
 
     def start(self) -> int:
         """Resume or calibrate, and return the number of steps already taken."""
-        if self.path.exists():
-            state = checkpoints.load(self.path, self.settings)
+        if state := self.earlier:
             self.model.load_state_dict(state["model"])
             self.optimizer.load_state_dict(state["optimizer"])
             console.print(f"Resuming from step {state['step']} of {self.steps}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import islice
 from math import log10
 from typing import Any
 
@@ -158,7 +159,7 @@ def analyze(
         for data_id in layer.outputs[:1]
     )
     outputs = tuple(dict.fromkeys(graph.producers[data_id].name for data_id in (*meter.scores, *graph.outputs)))
-    suggestions = _suggestions(meter, blame) if exact.target.offers_mixed_precision else ()
+    suggestions = _suggestions(meter, blame, exact.target) if exact.target.offers_mixed_precision else ()
     return Analysis(repr(exact.target), meter.frames, calibration_frames, layers, outputs, suggestions, graph)
 
 
@@ -200,7 +201,7 @@ def _map(mean_squares: Tensor, format: Format) -> np.ndarray:
     return (F.adaptive_avg_pool2d(mean_squares[None], (height, width))[0].sqrt() / format.true_scale).numpy(force=True)
 
 
-def _suggestions(meter: Meter, blame: float) -> tuple[Suggestion, ...]:
+def _suggestions(meter: Meter, blame: float, target: Target) -> tuple[Suggestion, ...]:
     graph = meter.graph
     macs = sum(map(graph.macs, graph.layers)) or 1
     candidates = [
@@ -210,4 +211,9 @@ def _suggestions(meter: Meter, blame: float) -> tuple[Suggestion, ...]:
         if isinstance(layer.op, ops.Weighted) and meter.formats[layer.outputs[0]].bits < 16
     ]
     worthwhile = sorted((each for each in candidates if each.gain >= _WORTH_16_BITS), key=lambda each: -each.gain)
-    return tuple(worthwhile[:_MAX_SUGGESTIONS])
+    allowed = (
+        each
+        for each in worthwhile
+        if all(finding.severity != "error" for finding in target.with_16_bits([each.name]).violations(graph))
+    )
+    return tuple(islice(allowed, _MAX_SUGGESTIONS))

@@ -40,7 +40,7 @@ def analyze(
     from qemu_tidl.reports.analyzing import show_analysis
     from qemu_tidl.reports.terminal import show_json
 
-    device, on_host, cuts = options.target_of(target, bits), host or (), cut_after or ()
+    device, on_host, cuts = options.target_of(target, bits, checkpoint), host or (), cut_after or ()
     shapes = [options.shape_of(text) for text in input_shape or ()]
     loaded = load_model(model, checkpoint, shapes, target=device, host=on_host, cut_after=cuts)
     batches = read_batches(data, loaded.example, mean, scale)

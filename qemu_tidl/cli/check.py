@@ -35,7 +35,7 @@ def check(
     from qemu_tidl.reports.checking import show_check
     from qemu_tidl.reports.terminal import show_json
 
-    device, on_host, cuts = options.target_of(target, bits), host or (), cut_after or ()
+    device, on_host, cuts = options.target_of(target, bits, checkpoint), host or (), cut_after or ()
     if names_model(model):
         from qemu_tidl.analysis.models import read_batches
         from qemu_tidl.frontends.loading import load_model

@@ -37,7 +37,7 @@ def export(
         data=data or [],
         mean=mean,
         scale=scale,
-        target=options.target_of(target, bits),
+        target=options.target_of(target, bits, checkpoint),
         host=host or [],
         cut_after=cut_after or [],
     )

@@ -41,8 +41,8 @@ Mean = Annotated[
 Scale = Annotated[list[float] | None, typer.Option(help="The factor behind --mean. Give it once, or once per channel.")]
 
 
-def target_of(name: str | None, bits: int | None) -> Target | None:
-    """None if the command line says nothing about it."""
+def target_of(name: str | None, bits: int | None, checkpoint: Path | None) -> Target | None:
+    """None if the command line says nothing about it. Naming a checkpoint's own SoC keeps its other settings."""
     if name is None and bits is None:
         return None
     bits = 8 if bits is None else bits
@@ -50,6 +50,12 @@ def target_of(name: str | None, bits: int | None) -> Target | None:
         return Eve(weight_bits=bits)
     if not soc_named(name):
         raise TidlError(f"--target is '{name}'; it must be eve, or one of the SoCs {', '.join(SOCS)}.")
+    if checkpoint:
+        from qemu_tidl.frontends.loading import read_checkpoint
+
+        _, own = read_checkpoint(checkpoint)
+        if isinstance(own, C7x) and (own.soc, own.bits) == (soc_named(name), bits):
+            return own
     return C7x(name, bits)
 
 

@@ -72,8 +72,11 @@ def kernel_of(
         else:
             is_pool = isinstance(op, ops.GlobalPool)
             fields["gains"] = (math.floor(one / math.prod(source.shape[1:]) + 0.5),) if is_pool else (1, 1)
+    changes_width = source.format.bits != output.bits
+    if (changes_width and not isinstance(op, ops.Conv)) or (isinstance(op, ops.Deconv) and bits == 16):
+        fields["evidence"] = Evidence.CONSISTENT  # no recorded case has one
     if bits > output.bits:  # it rounds to 16 bits and then drops the low byte
-        fields |= {"half": 2.0**-9 * (shift > 8), "evidence": Evidence.EXACT if shift >= 8 else Evidence.GUESS}
+        fields |= {"half": 2.0**-9} if shift > 8 else {"evidence": Evidence.GUESS} if shift < 8 else {}
     return Kernel(output, shift=shift, accumulator_scale=float(units), **fields)
 
 
