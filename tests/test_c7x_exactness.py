@@ -167,6 +167,24 @@ def test_a_residual_branch_that_starts_at_zero_may_end_in_a_prelu(gain, target, 
     assert (model(data) - float_model(data)).norm() < 0.04 * float_model(data).norm()
 
 
+@pytest.mark.parametrize("join", [torch.add, lambda a, b: torch.cat([a, b], 1)])
+def test_under_free_scales_a_join_keeps_the_gain_of_each_input(join, tmp_path):
+    data = torch.randn(8, 3, 8, 8)
+    for ratio in np.geomspace(1, 8, 12):
+        left, right = nn.Conv2d(3, 4, 1, bias=False), nn.Conv2d(3, 4, 1, bias=False)
+        right.weight.data *= ratio
+        network = record(calibrated(Join(left, right, Function(join)), data, C7x("tda4vm")), [data]).network
+        layer, kernel = list(network)[-1]
+        for gain, data_id in zip(kernel.gains, layer.inputs, strict=True):
+            assert gain * network.formats[data_id].inverse_scale > 0.98 * kernel.accumulator_scale
+
+
+def test_a_relu6_behind_an_add_still_cuts_off_at_6(tmp_path):
+    float_model = nn.Sequential(Join(nn.Conv2d(3, 4, 1), nn.Conv2d(3, 4, 1), Function(torch.add)), nn.ReLU6())
+    model = calibrated(float_model, data := 20 * torch.randn(8, 3, 8, 8), C7x("tda4vm"))
+    assert 5.95 < model(data).max() <= 6
+
+
 def test_a_concat_that_takes_over_a_signed_format_gets_no_clip_from_zero(tmp_path):
     swap = Swap(Function(lambda x: x.split(2, 1)), Function(cat))
     float_model, data = nn.Sequential(nn.Conv2d(3, 4, 1), nn.PReLU(), swap, nn.Conv2d(4, 2, 1)), torch.rand(2, 3, 4, 4)

@@ -41,7 +41,7 @@ Mean = Annotated[
 Scale = Annotated[list[float] | None, typer.Option(help="The factor behind --mean. Give it once, or once per channel.")]
 
 
-def target_of(name: str | None, bits: int | None, checkpoint: Path | None) -> Target | None:
+def target_of(name: str | None, bits: int | None, checkpoint: Path | None = None) -> Target | None:
     """None if the command line says nothing about it. Naming a checkpoint's own SoC keeps its other settings."""
     if name is None and bits is None:
         return None

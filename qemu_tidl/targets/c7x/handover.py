@@ -20,14 +20,20 @@ _MOST_SHIFT = 22
 """Keeps the product of an accumulator and its multiplier within 32 bits, which the emulator is fastest with."""
 _MOST_STRETCH = 3
 """How many bits the weights may give up for a bias."""
+_MOST_WIDENING = 1.25
+_COST_OF_WIDENING = 0.01
+"""As the error in a gain that would be worth a range twice as wide."""
 _NUDGE = 1 + 2.0**-18
 _UNPINNED = Range(f32(-1), f32(1), clips=False)
 
 
-def arranged(job: Job, span: Span) -> Job:
-    """From a job that holds the model's own parameters, to the one that the export describes."""
+def arranged(job: Job, span: Span, ceiling: float) -> Job:
+    """From a job that holds the model's own parameters, to the one that the export describes.
+
+    `ceiling` is where the layer's activation cuts off.
+    """
     low, high = _usable(job, span)
-    bounds = _multiplier_bounds(job, low, high) if job.role.multiplies else _shift_bounds(job, low, high)
+    bounds = _multiplier_bounds(job, low, high) if job.role.multiplies else _shift_bounds(job, low, high, ceiling)
     if isinstance(job.op, ops.Input):
         bounds = _input_bounds(job, bounds)
     job = replace(job, given=replace(job.given, bounds=bounds))
@@ -89,7 +95,7 @@ def _input_bounds(job: Job, bounds: Range) -> Range:
     return Range(-reach, np.nextafter(reach, f32(0)), clips=False)
 
 
-def _shift_bounds(job: Job, low: float, high: float) -> Range:
+def _shift_bounds(job: Job, low: float, high: float, ceiling: float) -> Range:
     """A Clip from zero or a symmetric one pins the output's scale. What takes no Clip only gets a range."""
     reach, signed = max(-low, high), low < 0
     if isinstance(job.op, ops.Pool | ops.GlobalPool):
@@ -102,7 +108,19 @@ def _shift_bounds(job: Job, low: float, high: float) -> Range:
         # Nothing makes up for the shift's coarseness here: the scale is right only just below a power of two.
         full = (1 << job.bits - signed) / float(math.prod(job.scales))
         reach = full * 2.0 ** max(0, math.ceil(math.log2(reach / full))) * _NUDGE
+    elif isinstance(job.op, ops.Eltwise | ops.Concat):
+        reach = _reach_with_whole_gains(job, reach, min(reach * _MOST_WIDENING, max(reach, ceiling)), signed)
     return Range(f32(-reach if signed else 0), f32(reach))
+
+
+def _reach_with_whole_gains(job: Job, least: float, most: float, signed: bool) -> float:
+    """The device drops the fraction of each input's gain, up to a tenth of it. Some ranges leave less to drop."""
+    reaches = np.linspace(least, most, 128)
+    wanted = (1 << job.role.bits - signed) / reaches
+    units = np.ldexp(wanted, np.frexp(float(shift_path.units_of(job.op, job.inputs, job.bits)) / wanted)[1] - 1)
+    gains = units / np.array(job.scales, np.float64)[:, None]
+    lost = 1 - np.floor(gains / _NUDGE) / gains
+    return float(reaches[np.argmin(lost.max(0) + _COST_OF_WIDENING * reaches / least)])
 
 
 def _pool_bounds(job: Job, reach: float) -> Range:

@@ -41,7 +41,7 @@ def derive(job: Job) -> C7xRecord:
             stored = _quantized_parameters(job)
             units = stored["weight_scale"] * job.scales[0]
         case _:
-            stored, units = {}, _units(job.op, job.inputs, job.bits)
+            stored, units = {}, units_of(job.op, job.inputs, job.bits)
     shift, output = output_stage(job, units)
     return C7xRecord(job.given, kernel_of(job.op, job.inputs, job.bits, stored, shift, output), stored)
 
@@ -66,7 +66,7 @@ def kernel_of(
         units = f32(output.inverse_scale) * f32(2.0**shift)
         fields["gains"] = tuple(int(units / scale) for scale in scales)
     else:
-        units, one = _units(op, inputs, bits), _pool_unit(op, bits)
+        units, one = units_of(op, inputs, bits), _pool_unit(op, bits)
         if isinstance(op, ops.Pool):
             fields["gains"] = (one // counted_areas(op.window, source.shape[1:]),)
         else:
@@ -80,7 +80,7 @@ def kernel_of(
     return Kernel(output, shift=shift, accumulator_scale=float(units), **fields)
 
 
-def _units(op: ops.Op, inputs: Sequence[Operand], bits: int) -> np.float32:
+def units_of(op: ops.Op, inputs: Sequence[Operand], bits: int) -> np.float32:
     """The accumulator's scale in a layer without weights."""
     scales = [f32(operand.format.inverse_scale) for operand in inputs]
     match op:

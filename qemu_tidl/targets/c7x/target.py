@@ -166,7 +166,8 @@ class C7x(Target):
             span = -reach, reach
         low, high = max(span[0], layer.activation.bounds[0]), min(span[1], layer.activation.bounds[1])
         drift = stretching.drift_of(job, (low, high))
-        job = handover.arranged(stretching.in_declared_units(job, drift), (low / drift, high / drift))
+        job = stretching.in_declared_units(job, drift)
+        job = handover.arranged(job, (low / drift, high / drift), layer.activation.bounds[1])
         return stretching.in_true_units(compiler.derive(job), drift)
 
     def kernel(self, layer: Layer, inputs: Sequence[Operand], record: C7xRecord) -> Kernel:
