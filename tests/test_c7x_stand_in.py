@@ -174,7 +174,7 @@ def test_a_prototxt_that_the_compiler_would_not_use_is_refused(text, words, tmp_
 
 def test_files_saved_on_windows_give_the_same_integers(tmp_path):
     expected = output_of(write_folder(tmp_path, NETWORK)).values
-    write_folder(tmp_path, NETWORK, quant_params_proto_path=r"C:\work\ranges.prototxt", add_data_convert_ops=" 3")
+    write_folder(tmp_path, NETWORK, quant_params_proto_path=r"C:\work\ranges.prototxt", add_data_convert_ops=" 3.0")
     for path in (tmp_path / "compile_options.json", tmp_path / "ranges.prototxt"):
         path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
     assert np.array_equal(output_of(tmp_path, "J721S2").values, expected)

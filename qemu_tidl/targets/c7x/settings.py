@@ -50,7 +50,7 @@ def parse(content: bytes, soc: str) -> Settings:
 
     def number(key: str, default: int, allowed: Any = (0, 1)) -> int:
         value = given.get(key, default)
-        value = int(value) if re.fullmatch(r"\s*[0-9]{1,9}\s*", str(value)) else value
+        value = int(float(value)) if re.fullmatch(r"\s*[0-9]{1,9}(\.0*)?\s*", str(value)) else value
         if not isinstance(value, int) or value not in allowed:
             shown = f"up to {allowed[-1]:,}" if isinstance(allowed, range) else " or ".join(map(str, allowed))
             raise TidlError(f"its {key} is {value!r:.40}; qemu_tidl emulates {shown}")
