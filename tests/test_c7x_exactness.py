@@ -185,6 +185,13 @@ def test_a_relu6_behind_an_add_still_cuts_off_at_6(tmp_path):
     assert 5.95 < model(data).max() <= 6
 
 
+@pytest.mark.parametrize("size", [1, 0.1, 0.01])
+def test_a_leaky_relu_that_sees_only_negative_values(size, tmp_path):
+    float_model, data = nn.Sequential(nn.Conv2d(3, 4, 1), nn.LeakyReLU(), nn.Conv2d(4, 4, 1)), torch.rand(2, 3, 4, 4)
+    nn.init.constant_(float_model[0].weight, -0.02 * size), nn.init.constant_(float_model[0].bias, -0.01 * size)
+    assert_all_agree(calibrated(float_model, data, C7x()), data[:1], tmp_path)
+
+
 def test_a_concat_that_takes_over_a_signed_format_gets_no_clip_from_zero(tmp_path):
     swap = Swap(Function(lambda x: x.split(2, 1)), Function(cat))
     float_model, data = nn.Sequential(nn.Conv2d(3, 4, 1), nn.PReLU(), swap, nn.Conv2d(4, 2, 1)), torch.rand(2, 3, 4, 4)

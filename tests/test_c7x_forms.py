@@ -42,6 +42,11 @@ FORMS = {
     "global max": (nn.AdaptiveMaxPool2d(1), ["MaxPool 3x3 stride 2 pad 1"] * 4),
     "average of 4": (nn.AvgPool2d(4), ["AveragePool 2x2 stride 2"] * 2),
     "average of 5": (nn.AvgPool2d(5, 1, 2), ["Conv 5x5 pad 2 groups 4"]),
+    "average of 9": (nn.AvgPool2d(9), ["Conv 3x3 groups 4", "MaxPool 1x1 stride 3x1", "MaxPool 1x1 stride 1x3"] * 2),
+    "odd mean": (
+        nn.Sequential(nn.Upsample(scale_factor=8), Function(lambda x: x[:, :, :65, :90]), nn.AdaptiveAvgPool2d(1)),
+        ["Resize nearest x8", "Crop", *["Conv 3x3 stride 2 pad 1 groups 4"] * 2, "GlobalAveragePool"],
+    ),
     "large mean": (
         nn.Sequential(nn.Upsample(scale_factor=4), nn.AdaptiveAvgPool2d(1)),
         ["Resize nearest x4", "AveragePool 2x2 stride 2", "GlobalAveragePool"],
@@ -187,6 +192,73 @@ class Twins(nn.Module):
 def test_layers_that_onnxruntime_would_merge_keep_their_own_integers(operation, target, tmp_path):
     data = torch.randn(2, 3, 4, 4)
     assert_all_agree(calibrated(Twins(operation, 8).eval(), data, target), data[:1], tmp_path)
+
+
+def quadrants(x):
+    return torch.cat([x[:, :, top : top + 4, left : left + 4] for top in (0, 4) for left in (0, 4)], 1)
+
+
+def fan(count):
+    up = nn.ConvTranspose2d(4, 4, 2, 2)
+    return up if count == 1 else Join(up, fan(count - 1), Function(torch.add))
+
+
+@pytest.mark.parametrize("target", SOCS, ids=lambda target: target.soc)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Function(quadrants),
+        Function(lambda x: x[:, :, 1:7][:, :, :, 2:6]),
+        Function(lambda x: x[:, :, :, 1:7][:, :, 1:5, 1:5]),
+        Join(nn.ConvTranspose2d(4, 4, 3, 2, 1), nn.ConvTranspose2d(4, 4, 3, 2, 1), Function(torch.add)),
+        nn.Sequential(nn.Flatten(), nn.Linear(256, 1), nn.Linear(1, 1), nn.Linear(1, 3)),
+        fan(7),
+    ],
+    ids=["quadrants", "crops", "crop of a crop", "equal spreads", "one weight", "seven deconvolutions"],
+)
+def test_layers_that_the_compiler_merges_or_renames(layer, target, tmp_path):
+    float_model, data = nn.Sequential(nn.Conv2d(3, 4, 1), layer), torch.randn(4, 3, 8, 8)
+    model = qt.calibrate(qt.prepare(float_model, data, target=target), [data], progress=False).eval()
+    qt.export(model, data, tmp_path)
+    program = qt.load(tmp_path, soc=target.soc)
+    actual, expected = program.run(program.quantize(data[1])).outputs[0].real.ravel(), float_model(data).detach()
+    assert np.array_equal(actual, model(data)[1].detach().ravel())
+    assert (model(data) - expected).norm() < 0.08 * expected.norm()
+    assert qt.compare(qt.load(tmp_path), program).match
+
+
+@pytest.mark.parametrize("target", SOCS, ids=lambda target: target.soc)
+@pytest.mark.parametrize("features", [1, 6])
+def test_flat_tensors_keep_their_scale_before_large_biases(features, target, tmp_path):
+    float_model = nn.Sequential(nn.Linear(features, features), nn.LeakyReLU(), nn.Linear(features, features))
+    for layer in float_model[::2]:
+        nn.init.constant_(layer.weight, 1e-3), nn.init.constant_(layer.bias, 30)
+    model = calibrated(float_model, data := torch.randn(8, features), target)
+    qt.export(model, data, tmp_path)
+    program = qt.load(tmp_path, soc=target.soc)
+    assert np.array_equal(program.run(program.quantize(data[1])).outputs[0].real.ravel(), model(data)[1].detach())
+    assert (model(data) - float_model(data)).norm() < 0.02 * float_model(data).norm()
+
+
+@pytest.mark.parametrize("target", SOCS, ids=lambda target: target.soc)
+def test_a_map_of_one_pixel_keeps_its_scale_before_a_large_bias(target, tmp_path):
+    float_model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(3, 4, 1), nn.LeakyReLU(), nn.Conv2d(4, 4, 1))
+    nn.init.constant_(float_model[3].bias, 3000)
+    data = torch.randn(8, 3, 4, 4)
+    assert assert_all_agree(calibrated(float_model, data, target), data[:1], tmp_path)[1]["2.copy"].values.any()
+
+
+def test_a_deconvolution_without_a_form_is_refused_as_one():
+    with pytest.raises(qt.TidlError, match="no deconvolution of 8x8 stride 2"):
+        qt.prepare(nn.ConvTranspose2d(3, 4, 8, 2, 3), torch.rand(1, 3, 8, 8), target=C7x())
+
+
+def test_names_that_tis_tools_cannot_hold(tmp_path):
+    model = calibrated(nn.Conv2d(3, 4, 1), data := torch.randn(2, 3, 4, 4), C7x())
+    qt.export(model, data, tmp_path, input_names=["left, raw"], output_names=["y" * 300])
+    assert ports(tmp_path) == ["left__raw", "y" * 300]
+    with pytest.raises(qt.TidlError, match="over 400 bytes"):
+        qt.export(model, data, tmp_path, output_names=["y" * 500])
 
 
 def test_a_network_beyond_one_subgraphs_default_raises_that_limit(tmp_path):

@@ -18,6 +18,7 @@ CONSTANTS = {
     "point": _random.normal(0, 0.4, (4, 4, 1, 1)),
     "wide": _random.normal(0, 0.1, (4, 4, 9, 9)),
     "grouped": _random.normal(0, 0.2, (4, 2, 2, 2)),
+    "up": np.full((4, 4, 2, 2), 0.1),
     "v": _random.uniform(0.5, 1, 4),
     "column": _random.uniform(0.5, 1, (4, 1, 1)),
     "matrix": _random.normal(0, 0.4, (4, 3)),
@@ -36,7 +37,7 @@ OPTIONS = {
 }
 TYPES = [
     "Data", "DataConvert", "Convolution", "BatchNorm", "Pooling", "EltWise", "Concat", "Resize", "Reshape",
-    "InnerProduct", "Crop", "Pad",
+    "InnerProduct", "Crop", "Pad", "Deconv2D",
 ]  # fmt: skip
 FRAME = _random.uniform(-2, 2, (4, 8, 8)).astype(np.float32)
 
@@ -146,6 +147,13 @@ def test_refusals_name_the_node(nodes, words, tmp_path):
 def test_options_under_which_the_integers_would_be_others_are_refused(options, words, tmp_path):
     with pytest.raises(qt.TidlError, match=words):
         qt.load(write_folder(tmp_path, NETWORK, **options), soc="tda4vm")
+
+
+def test_a_deconvolution_behind_a_16_bit_layer_ends_virtual_borders(tmp_path):
+    nodes = [CONV, node("ConvTranspose", "a,up", "y", strides=[2, 2])]
+    network = qt.load(write_folder(tmp_path, nodes, output_feature_16bit_names_list="a,"), soc="am68a").network
+    widths = {layer.name: kernel.output.bits for layer, kernel in network}
+    assert widths == {"x_netFormat": 8, "a": 16, "y_netFormat": 16}
 
 
 def test_a_tensor_without_a_stated_shape_stays_on_the_arm(tmp_path):

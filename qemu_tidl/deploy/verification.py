@@ -18,16 +18,15 @@ def verified(files: dict[str, bytes], network: Network, recording: Recording) ->
     stored = _read(network, files)
     counterparts = network.target.counterparts(network, stored)
     _check_integers(network, stored, counterparts)
-    for variant in network.target.rewritten(files):
-        for verdict in compare_networks(stored, _read(network, variant))[0]:
-            if verdict.diagnosis:
-                finding = verdict.diagnosis.finding.removesuffix(".")
-                raise fault(f"After onnxruntime's optimizations, layer '{verdict.name}' differs. {finding}")
-    stored, counterparts = _labelled(stored, network, counterparts)
+    unlabelled, (stored, counterparts) = stored, _labelled(stored, network, counterparts)
     trace, checked = _run(stored, recording), 0
+    for variant in network.target.rewritten(files):
+        _check_optimized(_read(network, variant), unlabelled, trace)
     for data_id, tensor in recording.tensors.items():
         if data_id not in counterparts:
-            if network.graph.consumers[data_id] or data_id in network.graph.outputs:
+            # The compiler may merge a crop into the next, whose values are then checked.
+            is_merged = all(isinstance(reader.op, ops.Crop) for reader in network.graph.consumers[data_id])
+            if not is_merged or data_id in network.graph.outputs:
                 raise fault(f"The exported files lack layer '{network.graph.tensor_name(data_id)}'")
             continue
         expected, traced = _frame(tensor.values), trace[counterparts[data_id]]
@@ -62,6 +61,16 @@ def _check_integers(network: Network, stored: Network, counterparts: dict[int, i
                 partner = graph.producers[partner.inputs[0]]
             if fields := list(unequal_fields(kernel, kernels[partner.outputs])):
                 raise fault(f"The exported files differ from layer '{layer.name}' in {', '.join(fields)}")
+
+
+def _check_optimized(optimized: Network, stored: Network, trace: Trace) -> None:
+    for verdict in compare_networks(stored, optimized)[0]:
+        if verdict.diagnosis:
+            finding = verdict.diagnosis.finding.removesuffix(".")
+            raise fault(f"After onnxruntime's optimizations, layer '{verdict.name}' differs. {finding}")
+    frames = [trace[data_id].values for data_id in trace.network.graph.inputs]
+    if Program(optimized).run(frames if len(frames) > 1 else frames[0]).output_bytes() != trace.output_bytes():
+        raise fault("After onnxruntime's optimizations, the exported files give other outputs")
 
 
 def _labelled(stored: Network, network: Network, counterparts: dict[int, int]) -> tuple[Network, dict[int, int]]:

@@ -18,6 +18,7 @@ Supports = Callable[[ops.Op, ops.Shape], bool]
 _WIDEST_KERNEL = 7
 _NO_TAPS = (0, 0, 0, 0)
 _HALVING = Window((2, 2), (2, 2))
+_OVERLAPPING_HALVING = Window((3, 3), (2, 2), (1, 1))
 # The kernels and strides that a large max pool is built from. Those with a stride leave less work for the rest.
 _STAGES = [
     ((3, 3), (2, 2)), ((2, 2), (2, 2)), ((1, 1), (2, 2)),
@@ -31,6 +32,8 @@ class Piece(NamedTuple):
     op: ops.Op
     taps: Borders = _NO_TAPS
     """For a convolution: the zeros to put around the kernel that was asked for."""
+    gain: float = 1.0
+    """For a convolution that stands for an average: the sum of its weights."""
 
 
 Form = tuple[Piece, ...]
@@ -106,36 +109,45 @@ def _placements(
 
 
 def pool_form(op: ops.Pool | ops.GlobalPool, shape: ops.Shape, supports: Supports) -> Form | None:
-    """A chain of pools that the device has. An average may end in a depthwise convolution with equal weights."""
+    """A chain of pools that the device has. Part of an average may be a depthwise convolution with equal weights."""
     if isinstance(op, ops.Pool) and op.window == Window((1, 1), rounding=op.window.rounding):
         return ()
     if supports(op, shape):
         return (Piece(op),)
     if isinstance(op, ops.Pool) and op.kind == "max":
         return next((form for form in _max_forms(op.window, shape) if _is_supported(form, shape, supports)), None)
-    first = _HALVING
+    rest: ops.Pool | ops.GlobalPool = op
     if isinstance(op, ops.GlobalPool):
         if shape[1:] == (1, 1):
             return ()
-        if op.kind == "max":
-            first = Window((3, 3), (2, 2), (1, 1))
-        elif shape[1] % 2 or shape[2] % 2:
-            return None
-        rest: ops.Pool | ops.GlobalPool = op
+        first = _halving(op.kind, shape, supports)
     else:
         window = op.window
         if (window.areas(shape[1:]) != prod(window.kernel)).any():
             return None
-        if any(n % 2 for n in window.kernel + window.stride) or any(window.padding):
+        side = next((n for n in (2, 3) if not any(size % n for size in window.kernel + window.stride)), None)
+        if not side or any(window.padding) or window.kernel == (3, 3):
             conv = ops.Conv(shape[0], shape[0], Window(window.kernel, window.stride), shape[0])
             return conv_form(conv, window.borders(shape[1:]), shape, supports)
-        rest = ops.Pool("average", Window(_halved(window.kernel), _halved(window.stride)))
-    form = pool_form(rest, (shape[0], *first.output_size(shape[1:])), supports)
-    return None if form is None else (Piece(ops.Pool(op.kind, first)), *form)
+        if op == (block := ops.Pool("average", Window((side, side), (side, side)))):
+            return None
+        first = pool_form(block, shape, supports)
+        rest = ops.Pool("average", Window(*((a // side, b // side) for a, b in (window.kernel, window.stride))))  # type: ignore[arg-type]
+    for piece in first or ():
+        (shape,) = piece.op.output_shapes([shape])
+    form = pool_form(rest, shape, supports) if first else None
+    return None if first is None or form is None else first + form
 
 
-def _halved(pair: Pair) -> Pair:
-    return pair[0] // 2, pair[1] // 2
+def _halving(kind: ops.PoolKind, shape: ops.Shape, supports: Supports) -> Form | None:
+    """What leaves a map of half the size with the same maximum or mean."""
+    channels, height, width = shape
+    if kind == "max" or height % 2 == width % 2 == 0:
+        return (Piece(ops.Pool(kind, _OVERLAPPING_HALVING if kind == "max" else _HALVING)),)
+    # The blocks at the far edges are filled up with zeros, which the gain makes up for.
+    gain = (height + height % 2) * (width + width % 2) / (height * width)
+    conv = ops.Conv(channels, channels, _OVERLAPPING_HALVING, channels)
+    return (Piece(conv, (1, 0, 1, 0), gain),) if supports(conv, shape) else None
 
 
 def _max_forms(window: Window, shape: ops.Shape) -> Iterator[Form]:

@@ -1,7 +1,7 @@
 """What all drop-in layers share."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -100,13 +100,15 @@ class DeviceModule(nn.Module):
         )
         return stage.run(Layer(f"{self.name}.{role}", op, activation=activation), inputs, source, span)[0]
 
-    def run_form(self, form: Form, own: int, x: FixedTensor, source: Source) -> FixedTensor:
-        """The piece at index `own` is the module's own layer, with its range and with `source`."""
-        for index, (op, _) in enumerate(form):
+    def run_form(self, form: Form, own: int, x: FixedTensor, sources: Mapping[int, Source]) -> FixedTensor:
+        """The piece at index `own` is the module's own layer, with its range. `sources` go by index too."""
+        for index, (op, _, gain) in enumerate(form):
+            source = sources.get(index, Source())
             if index == own:
                 (x,) = self.stage.run(self._layer(op), [x], source)
             else:
-                x = self._helper(f"part{index}", op, [x], Source())
+                span = None if gain == 1 else (gain * x.format.span[0], gain * x.format.span[1])
+                x = self._helper(f"part{index}", op, [x], source, span)
         return x
 
     def _converted(self, op: ops.Op, inputs: Sequence[FixedTensor]) -> list[FixedTensor]:

@@ -60,7 +60,7 @@ def _convolved(module: DeviceModule, op: ops.Conv, borders: Borders, x: FixedTen
     if taps != even.taps:
         a, b, c, d = (new - old for new, old in zip(taps, even.taps, strict=True))
         source = replace(source, upgrade=partial(spread, taps=(a, b, c, d)))
-    return module.run_form(form, 0, x, source)
+    return module.run_form(form, 0, x, {0: source})
 
 
 @lru_cache(maxsize=4096)
@@ -110,8 +110,8 @@ class ConvTranspose2d(DeviceModule, nn.ConvTranspose2d):
         if not x.target.supports(op, shape):
             if x.target.supports(replace(op, groups=1), shape):
                 op, source = replace(op, groups=1), _ungrouped(source, op.groups)
-            elif op.window.stride in ((1, 1), (2, 2)) and op.window.dilation == (1, 1):
-                return self._as_convolution(x, op)
+            elif op.window.dilation == (1, 1) and (result := self._as_convolution(x, op)) is not None:
+                return result
         has_extras = self.bias is not None or bool(self.steps) or self.activation is not Activation.NONE
         if not x.target.needs_tail(op, has_extras):
             return self.stage.run(self._layer(op), [x], replace(source, bias=self.bias, steps=self.steps))[0]
@@ -121,20 +121,26 @@ class ConvTranspose2d(DeviceModule, nn.ConvTranspose2d):
         )
         return self.stage.run(tail, bare, Source(None, self.bias, self.steps))[0]
 
-    def _as_convolution(self, x: FixedTensor, op: ops.Deconv) -> FixedTensor:
+    def _as_convolution(self, x: FixedTensor, op: ops.Deconv) -> FixedTensor | None:
+        """None if the target has no such convolution either."""
         (rows, columns), window = pair(self.kernel_size), op.window
         top, left = rows - 1 - window.padding[0], columns - 1 - window.padding[1]
-        bottom, right = top + window.kernel[0] - rows, left + window.kernel[1] - columns
+        # With stride 2, the layer that spreads the pixels ends on a row and a column of zeros.
+        (channels, height, width), step = x.frame_shape, window.stride[0]
+        bottom, right = top + window.kernel[0] - rows - (step - 1), left + window.kernel[1] - columns - (step - 1)
+        conv = ops.Conv(self.in_channels, self.out_channels, Window((rows, columns)), self.groups)
+        borders, shape = (left, right, top, bottom), (channels, step * height, step * width)
+        form, _ = _conv_form(x.target, conv, borders, shape)
+        if window.stride not in ((1, 1), (2, 2)) or not x.target.supports(form[0].op, shape):
+            return None
         if window.stride == (2, 2):
             spacing = ops.Deconv(self.in_channels, self.in_channels, UPSAMPLING_WINDOW, self.in_channels)
             source = Source(arrange=partial(only_taps, rows=(1, 2), columns=(1, 2)))
             if not x.target.supports(spacing, x.frame_shape):
                 spacing, source = replace(spacing, groups=1), Source(arrange=_spacing_between_channels)
             x = self._helper("spread", spacing, [x], source)
-            bottom, right = bottom - 1, right - 1  # that layer ends on a row and a column of zeros
-        conv = ops.Conv(self.in_channels, self.out_channels, Window((rows, columns)), self.groups)
         source = Source(self.weight, self.bias, self.steps, arrange=partial(_flipped_weight, groups=self.groups))
-        return _convolved(self, conv, (left, right, top, bottom), x, source)
+        return _convolved(self, conv, borders, x, source)
 
 
 def only_taps(ones: Tensor, rows: Pair, columns: Pair) -> Tensor:

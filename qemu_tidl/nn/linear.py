@@ -1,11 +1,14 @@
 """The layers of a classifier's head."""
 
+from dataclasses import replace
 from typing import Any
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation
+from qemu_tidl.graph.window import Window
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.fixed_tensor import FixedTensor
 from qemu_tidl.nn.folding import Source
@@ -19,8 +22,16 @@ class Linear(DeviceModule, nn.Linear):
             raise self._refuse(
                 f"it got {ops.shape_text(x.shape)}, and needs N x {self.in_features}", "Flatten its input"
             )
-        op = ops.Dense(self.in_features, self.out_features)
-        return self.stage.run(self._layer(op), [x], Source(self.weight, self.bias, self.steps))[0]
+        op: ops.Op = ops.Dense(self.in_features, self.out_features)
+        source = Source(self.weight, self.bias, self.steps)
+        if self.weight.numel() == 1 and not x.target.supports(op, x.frame_shape):
+            op = ops.Conv(1, 1, Window((1, 3), padding=(0, 1)))
+            source = replace(source, arrange=_between_zero_taps, upgrade=_between_zero_taps)
+        return self.stage.run(self._layer(op), [x], source)[0]
+
+
+def _between_zero_taps(weight: Tensor) -> Tensor:
+    return F.pad(weight[None, None], (1, 1))
 
 
 class LinearReLU(Linear):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph import forms, ops
-from qemu_tidl.graph.window import Borders, Pair, Window
+from qemu_tidl.graph.window import Pair, Window
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.carrier import max_pool_window, pair
 from qemu_tidl.nn.conv import only_taps
@@ -33,8 +33,9 @@ class Pooling(DeviceModule):
             raise self._refuse(f"it got {ops.shape_text(x.shape)}, and needs N x C x H x W", "Pool before flattening")
         form = _pool_form(x.target, self.op(x.frame_shape[1:]), x.frame_shape)
         own = max((index for index, piece in enumerate(form) if ops.accumulates(piece.op)), default=len(form) - 1)
-        is_filter = form and isinstance(form[own].op, ops.Conv)
-        return self.run_form(form, own, x, Source(arrange=partial(_mean_kernel, form[own].taps) if is_filter else None))
+        convolutions = {index: piece for index, piece in enumerate(form) if isinstance(piece.op, ops.Conv)}
+        sources = {index: Source(arrange=partial(_mean_kernel, piece)) for index, piece in convolutions.items()}
+        return self.run_form(form, own, x, sources)
 
 
 @lru_cache(maxsize=1024)
@@ -47,10 +48,10 @@ def _pool_form(target: Target, op: ops.Pool | ops.GlobalPool, shape: ops.Shape) 
     return (forms.Piece(op),)
 
 
-def _mean_kernel(taps: Borders, ones: Tensor) -> Tensor:
-    left, right, top, bottom = taps
+def _mean_kernel(piece: forms.Piece, ones: Tensor) -> Tensor:
+    left, right, top, bottom = piece.taps
     rows, columns = (top, ones.shape[2] - bottom), (left, ones.shape[3] - right)
-    return only_taps(ones, rows, columns) / ((rows[1] - top) * (columns[1] - left))
+    return only_taps(ones, rows, columns) * piece.gain / ((rows[1] - top) * (columns[1] - left))
 
 
 class MaxPool2d(Pooling, nn.MaxPool2d):

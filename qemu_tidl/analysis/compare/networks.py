@@ -13,7 +13,7 @@ from qemu_tidl.graph.graph import Layer
 from qemu_tidl.targets.base import Kernel, Network
 
 # The compiler and its memory planner add and drop these, which change no value.
-_PASSING = ops.Copy | ops.Reshape | ops.Flatten | ops.Crop | ops.Pad
+_PASSING = ops.Copy | ops.Reshape | ops.Flatten | ops.Crop | ops.Pad | ops.Part
 _FIELDS = {
     "weight": "weights",
     "bias": "biases",
@@ -50,9 +50,7 @@ def compare_networks(a: Network, b: Network) -> tuple[list[TensorComparison], di
     Layers are paired by their place in the graph, since a net file has no names.
     """
     kernels = {layer.outputs[0]: kernel for layer, kernel in b}
-    by_place: dict[tuple[object, ...], list[Layer]] = {}
-    for layer in b.graph.layers:
-        by_place.setdefault(_place(layer, [_origin(b, i) for i in layer.inputs]), []).append(layer)
+    by_place = _by_place(b, kernels)
     partners: dict[int, int] = {}
     tensors: dict[int, TensorComparison] = {}
     for layer, kernel in a:
@@ -68,7 +66,7 @@ def compare_networks(a: Network, b: Network) -> tuple[list[TensorComparison], di
             finding = findings[partner] if partner else f"B has no {type(layer.op).__name__} layer in its place."
             if partner:
                 partners[layer.outputs[0]] = partner.outputs[0]
-                # It stays a candidate, since onnxruntime merges equal layers, but behind those that are still free.
+                # It stays a candidate, since it may stand for several, but behind those that are still free.
                 rivals.append(rivals.pop(rivals.index(partner)))
         # A layer's integers follow from its inputs' scales, and its place from its inputs' places.
         follows = None in sources or any(
@@ -93,6 +91,19 @@ def compare_networks(a: Network, b: Network) -> tuple[list[TensorComparison], di
     return list(tensors.values()), partners
 
 
+def _by_place(network: Network, kernels: dict[int, Kernel]) -> dict[tuple[object, ...], list[Layer]]:
+    """Of layers that are equal in place, op and integers, the first stands for all: nothing tells them apart."""
+    places: dict[tuple[object, ...], list[Layer]] = {}
+    first: dict[int, int] = {}
+    for layer, kernel in network:
+        rivals = places.setdefault(_place(layer, [first[_origin(network, i)] for i in layer.inputs]), [])
+        equals = (x for x in rivals if x.inputs and x.op == layer.op and not _finding(kernel, kernels[x.outputs[0]]))
+        if (twin := next(equals, layer)) is layer:
+            rivals.append(layer)
+        first.update(zip(layer.outputs, twin.outputs, strict=True))
+    return places
+
+
 def with_trial_run(
     a: Network, b: Network, tensors: list[TensorComparison], partners: dict[int, int]
 ) -> list[TensorComparison]:
@@ -112,13 +123,13 @@ def with_trial_run(
             )
             for network, given in ((a, frames), (b, theirs))
         )
-        outputs = {x.values.tobytes() for x in other.outputs}
+        outputs, seen = ({x.values.tobytes() for x in side} for side in (other.outputs, other.values()))
         for tensor in tensors:
             values, partner = (
                 ours[tensor.id].values,
                 other[partners[tensor.id]].values if tensor.id in partners else None,
             )
-            if partner is not None and partner.size == values.size and partner.tobytes() != values.tobytes():
+            if partner is not None and partner.size == values.size and values.tobytes() not in seen:
                 gap = difference(values, partner.reshape(values.shape))
                 finding = (
                     f"Its integers are equal, but {gap.share:.0%} of its values differ on a frame of noise, "

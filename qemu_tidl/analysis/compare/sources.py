@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 Source: TypeAlias = "PathLike | Trace | Program"
 
 _IMPORT_TOOL_FOLDER = "tempDir"
+_ARTIFACTS = "the artifacts that a C7x export's compile.py writes"
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ def _open(source: Source, logs: Sequence[Path]) -> Side:
 def _open_folder(folder: Path, logs: Sequence[Path], offset: bool | None = None) -> Side:
     if not folder.is_dir():
         problem = "this is a file" if folder.exists() else "there is no such folder"
-        raise TidlError(f"{folder}: {problem}. Name a folder of layer dumps, or an export folder.")
+        raise TidlError(f"{folder}: {problem}. Name a folder of layer dumps, an export folder, or {_ARTIFACTS}.")
     label, home = str(folder), folder.resolve().parent if folder.resolve().name == TRACES else folder
     is_export, paths = (home / MANIFEST).is_file() and (home / TRACES).is_dir(), _files_in(folder)
     if is_export:
@@ -154,7 +155,7 @@ def _choose_files(folder: Path, paths: Sequence[Path], offset: bool | None) -> l
     if not by_id:
         raise TidlError(
             f"{folder}: it holds no layer dumps. Name the folder with files such as trace_dump_1_224x224.y or .bin, "
-            "or tidl_trace_0001_00001_00003_00224x00224.y."
+            f"or tidl_trace_0001_00001_00003_00224x00224.y; or {_ARTIFACTS}."
         )
     chosen = []
     for data_id in sorted(by_id):

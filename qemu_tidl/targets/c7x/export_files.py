@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from importlib.resources import files
-from itertools import combinations, islice
+from itertools import chain, combinations, islice
 from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,7 +26,8 @@ LAYER_INFO_FILE = "layer_info.txt"
 _CALIBRATION_FLAGS = ("activation_clipping", "weight_clipping", "bias_clipping", "channel_wise_quantization")
 # What the compiler or the writer may put behind a name.
 _SUFFIXES = re.compile(rf"({naming.INTEGER_SIDE}|{naming.BEFORE_CROP}|{naming.RESIZE_STAGE}\d+|__?\d+|:\w+)+$")
-_MOST_NESTED_NAMES = 2000
+_MOST_NESTED_NAMES = 10_000
+_LONGEST_NAME = 400
 
 
 def write(target: "C7x", network: Network) -> dict[str, bytes]:
@@ -34,7 +35,7 @@ def write(target: "C7x", network: Network) -> dict[str, bytes]:
         raise TidlError("A compiled TIDL-RT network cannot be written again. Copy the folder that it came from.")
     network = headroom.with_scales_kept(network, target.options)
     writer = Writer(network, _tensor_names(network))
-    entries = {(entry.name, entry.type): entry for entry in reversed([*_entries(writer, target.bits)])}
+    entries = {(entry.name, entry.type): entry for entry in reversed([*_entries(writer, target)])}
     return {
         ONNX_FILE: writer.serialized(),
         prototxt.FILE: prototxt.encode(reversed(entries.values())),
@@ -49,9 +50,13 @@ def _tensor_names(network: Network) -> dict[int, str]:
     taken: set[str] = set()
     stems: set[str] = set()
     for data_id in ports | graph.shapes:
-        name = network.file_name(data_id)
-        if data_id not in graph.inputs:
-            name = re.sub(r"[\s,]", "_", name)[-200:]
+        name = re.sub(r"[\s,]", "_", network.file_name(data_id))
+        if data_id in ports and len(name.encode()) > _LONGEST_NAME:
+            raise TidlError(
+                f"The name '{name:.40}...' is over {_LONGEST_NAME} bytes long, which TI's tools have no room for. "
+                "Give a shorter one in input_names or output_names."
+            )
+        name = name.encode()[-_LONGEST_NAME:].decode(errors="ignore")
         while name in taken or (data_id not in ports and (name in stems or _SUFFIXES.sub("", name) in taken)):
             name += "~"
         names[data_id] = name
@@ -60,7 +65,7 @@ def _tensor_names(network: Network) -> dict[int, str]:
     return names
 
 
-def _entries(writer: Writer, bits: int) -> Iterator[prototxt.Entry]:
+def _entries(writer: Writer, target: "C7x") -> Iterator[prototxt.Entry]:
     """Under every name and type that a layer may get. A missing entry aborts the compiler; a spare one is harmless.
 
     The counters in some names depend on the order of the nodes, which onnxruntime changes.
@@ -72,7 +77,7 @@ def _entries(writer: Writer, bits: int) -> Iterator[prototxt.Entry]:
     counters = range(2 * (copies.total() + sum(x.name in padded for _, x in writer.filter_inputs)))
 
     def entries(x: Written, name: str, *others: str) -> Iterator[prototxt.Entry]:
-        wide_type = x.format.dtype.name if x.format.bits > bits else ""
+        wide_type = x.format.dtype.name if x.format.bits > target.bits else ""
         yield from (prototxt.Entry(name, kind, x.range, wide_type) for kind in x.types)
         yield from (prototxt.Entry(name, kind, x.range) for kind in others)
 
@@ -90,11 +95,24 @@ def _entries(writer: Writer, bits: int) -> Iterator[prototxt.Entry]:
         if x.name in padded:
             for k in counters:
                 yield from (prototxt.Entry(pad, "Pad", x.range) for pad in (f"{name}__{k}", f"{name}__{k}__{k + 1}"))
-        # Each copy in front of a deconvolution takes over its input's name, and adds a counter to that input's.
-        for depth in range(1, max(copies[x.name], "Deconv2D" in x.types) + 1):
-            for numbers in islice(combinations(counters, depth), _MOST_NESTED_NAMES):
-                stem = "_".join([name, *map(str, numbers)])
+        if target.soc != "tda4vm" and (depth := max(copies[x.name], "Deconv2D" in x.types)):
+            for stem in _names_behind_copies(name, depth, counters):
                 yield from entries(x, stem, "Crop", "DataConvert", "Data")
+
+
+def _names_behind_copies(name: str, copies: int, counters: range) -> list[str]:
+    """Each copy in front of a deconvolution takes over its input's name, and adds a counter to that input's.
+
+    A deconvolution uses two counters, so those of one name are all even or all odd.
+    """
+    series = (combinations(counters[start::2], depth) for depth in range(1, copies + 1) for start in (0, 1))
+    names = ["_".join([name, *map(str, x)]) for x in islice(chain.from_iterable(series), _MOST_NESTED_NAMES + 1)]
+    if len(names) > _MOST_NESTED_NAMES:
+        raise TidlError(
+            f"{copies} deconvolutions read '{name}', and TI's compiler has too many names for it to list. "
+            "Use one deconvolution for all their channels, and split its output."
+        )
+    return names
 
 
 def _compile_options(target: "C7x", network: Network, writer: Writer) -> bytes:

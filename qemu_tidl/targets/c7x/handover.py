@@ -12,8 +12,8 @@ from qemu_tidl.targets.c7x import multiplier_path, shift_path
 from qemu_tidl.targets.c7x.record import Coded, Given, Job, Quantizer, Range, f32, values_of
 
 _LEAST_REACH = 2.0**-16
-_LEAST_SLOPED_REACH = 2.0**-10
-"""A PReLU takes no Clip, and the compiler coarsens a finer one beyond what `headroom` can undo."""
+_UNCOARSENED_SPAN = 2.0**-6
+"""A PReLU takes no Clip, and the compiler coarsens a narrower one whoever reads it."""
 _LEAST_GAIN = 2.0**-21
 """Below it, all of a channel's weights together move its output by a small fraction of a level."""
 _MOST_SHIFT = 22
@@ -57,7 +57,8 @@ def _usable(job: Job, span: Span) -> Span:
         unit = math.prod(steps) if job.op == ops.Eltwise("product") else max(steps, default=0) / 64
     least = max(_LEAST_REACH, unit * 2.0 ** (job.role.bits - (4 if job.role.multiplies else 8)))
     if job.given.slope is not None and not job.options.keep_scales:
-        least = max(least, _LEAST_SLOPED_REACH)
+        # To undo that, `headroom` needs a bit of the shift for each bit of the excess.
+        least = max(least, min(_UNCOARSENED_SPAN, math.sqrt(steps[0])))
     if job.bits > job.role.bits and not job.role.multiplies:  # what a shift below 8 does there is not known
         if isinstance(job.op, ops.Weighted):  # whose grid may be coarser than its peak says: for its bias, or if zero
             unpinned = _with_shift_parameters(replace(job, given=replace(job.given, bounds=_UNPINNED)))

@@ -6,12 +6,14 @@ from dataclasses import replace
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
 from qemu_tidl.graph.window import Window
-from qemu_tidl.targets.base import Network, Operand
+from qemu_tidl.targets.base import Kernel, Network, Operand
 from qemu_tidl.targets.c7x import shift_path, windows
 from qemu_tidl.targets.c7x.record import C7xRecord, Given, Job, Options, Peaks, Range, Role, f32
 
 _MOST_HALVINGS = 24
 _COPY = ops.Pool("average", Window((1, 1)))
+_PIXEL_COPY = ops.Pool("max", Window((3, 3), padding=(1, 1)))
+"""On a map of one pixel, the compiler would take the average for a global one, and drop it."""
 
 
 def with_scales_kept(network: Network, options: Options) -> Network:
@@ -21,6 +23,7 @@ def with_scales_kept(network: Network, options: Options) -> Network:
     """
     graph, new_id = network.graph, max(network.graph.shapes) + 1
     records = {layer.outputs: record for layer, record in zip(graph.layers, network.records, strict=True)}
+    copies: dict[int, int] = {}
     steps: list[tuple[Layer, C7xRecord]] = []
     for layer, record in zip(graph.layers, network.records, strict=True):
         is_converter = not layer.inputs and record.given.bounds is not None and not record.multiplies
@@ -31,14 +34,17 @@ def with_scales_kept(network: Network, options: Options) -> Network:
         if narrowed := _narrowed(network, layer, record, readers, options):
             steps.append((layer, narrowed))
             continue
-        copy = Layer(f"{layer.name}.copy", _COPY, layer.outputs, (new_id,))
+        op = _PIXEL_COPY if graph.shapes[layer.outputs[0]][1:] == (1, 1) else _COPY
+        copy = Layer(f"{layer.name}.copy", op, layer.outputs, (new_id,))
         steps += [
             (layer, _narrowed(network, layer, record, [], options) or record),
             (copy, _copy(network, copy, options)),
         ]
-        new_id += 1
-    copies = {layer.inputs[0]: layer.outputs[0] for layer, _ in steps if layer.op is _COPY}
-    layers = (x if x.op is _COPY else replace(x, inputs=tuple(copies.get(i, i) for i in x.inputs)) for x, _ in steps)
+        copies[layer.outputs[0]], new_id = new_id, new_id + 1
+    added = set(copies.values())
+    layers = (
+        x if x.outputs[0] in added else replace(x, inputs=tuple(copies.get(i, i) for i in x.inputs)) for x, _ in steps
+    )
     return replace(network, graph=Graph(tuple(layers), graph.outputs), records=tuple(record for _, record in steps))
 
 
@@ -72,6 +78,8 @@ def _narrowed(
 def _copy(network: Network, layer: Layer, options: Options) -> C7xRecord:
     """An average of one pixel is exact, and keeps its input's scale for any range in that scale's upper half."""
     source = Operand(network.formats[layer.inputs[0]], network.graph.shapes[layer.inputs[0]])
+    if layer.op is _PIXEL_COPY:
+        return C7xRecord(Given(), Kernel(source.format))
     reach = f32(0.75 * source.format.high / source.format.inverse_scale)
     given = Given(Range(-reach, reach, clips=False))
     return shift_path.derive(Job(layer.op, [source], given, Peaks(), Role(source.format.bits), options))

@@ -36,6 +36,8 @@ def supports(target: "C7x", op: ops.Op, shape: ops.Shape) -> bool:
             is_unseen = window.kernel == (2, 2) and (any(window.padding) or window.extra[0] + window.stride[0] > 2)
             # Uneven padding was seen to be right only as ONNX's SAME_UPPER has it.
             return not (is_scale or is_unseen) and (window.is_even or window.extra == (1, 1))
+        case ops.Dense():
+            return op.weight_shape != (1, 1)  # as a convolution it would be a depthwise one
         case ops.Pool(window=window):
             return (window.kernel, window.stride) != ((1, 1), (1, 1))
         case ops.GlobalPool():

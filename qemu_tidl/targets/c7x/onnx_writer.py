@@ -116,11 +116,10 @@ class Writer:
         op, x, names = layer.op, inputs[0], [x.name for x in inputs]
         result = result if given.bounds or isinstance(op, ops.ArgMax) else replace(result, range=x.range)
         match op:
-            case ops.Scale() if len(x.dimensions) == 2:
+            case ops.Weighted() | ops.Pool() if len(x.dimensions) == 2:
                 row = self._reshape(x, f"{result.name}:input", (1, 1, *x.dimensions))
-                row = self._weighted(
-                    op, row, given, replace(result, name=f"{result.name}:map", dimensions=row.dimensions)
-                )
+                as_map = replace(result, name=f"{result.name}:map", dimensions=row.dimensions)
+                row = self._op(layer, [row], given, as_map)
                 return self._reshape(row, result.name, result.dimensions)
             case ops.Weighted():
                 if isinstance(op, ops.Conv) and self._is_single_average(layer.inputs[0]):

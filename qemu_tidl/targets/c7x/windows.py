@@ -32,7 +32,7 @@ def refusal(op: ops.Op, shape: ops.Shape, soc: str, bits: int) -> Refusal | None
             form = window.kernel[0], window.stride[0], window.padding[0]
             is_square = all(a == b for a, b in (window.kernel, window.stride, window.padding))
             if form not in _DECONVS or not is_square or window.dilation != (1, 1):
-                fix = "Use stride 1 or 2 without dilation, or an Upsample and a convolution"
+                fix = "Use at most 7x7 with stride 1 or 2 and no dilation, or an Upsample and a convolution"
                 return "deconv-kernel", f"the compiler takes no deconvolution of {window}", fix
             if bits == 16 and soc in SMALL_SOCS:
                 problem = f"{soc.upper()} has no 16-bit deconvolution"

@@ -66,7 +66,8 @@ def merge_quantizers(draft: Draft) -> None:
 
 def merge_clips(draft: Draft) -> None:
     for item in draft.of(Clip):
-        if (host := item.sole_source) and isinstance(host.op, _TAKE_A_CLIP):
+        host = item.sole_source
+        if host and isinstance(host.op, _TAKE_A_CLIP) and not (isinstance(host.op, ops.Scale) and host.has_activation):
             assert item.range
             low, high, _ = item.range
             if host.range:
@@ -226,6 +227,14 @@ def drop_unit_windows(draft: Draft) -> None:
             item.bias = np.zeros_like(item.weight) if item.bias is None else item.bias
 
 
+def spread_widths(draft: Draft) -> None:
+    """A layer that cannot change the width is 16-bit behind one that is."""
+    for item in draft.in_running_order():
+        is_average = isinstance(item.op, ops.Pool) and item.op.kind == "average"
+        if not (is_average or isinstance(item.op, ops.Conv | ops.Scale | ops.Eltwise | Relu | Clip | Data)):
+            item.is_wide |= any(source.is_wide for source in item.inputs)
+
+
 def make_lone_activations_scales(draft: Draft) -> None:
     for item in draft.of(ops.Activate):
         channels = item.shape[0]
@@ -279,15 +288,15 @@ def add_output_converters(draft: Draft) -> None:
     for item in draft.outputs:
         assert isinstance(item.op, Data)
         host = item.source
-        if isinstance(host.op, ops.ArgMax) and item.op.dtype == np.int64:
-            continue
-        if not draft.settings.converts_outputs:
-            raise host.refusal("without a converter, the compiler gives an output other integers", _CONVERTERS)
         if len(draft.outputs) > 1 and set(item.name) & set(" ,"):
             problem = (
                 f"TI's inference fails on '{item.name}', one of several outputs, for the space or comma in its name"
             )
             raise host.refusal(problem, "Rename it")
+        if isinstance(host.op, ops.ArgMax) and item.op.dtype == np.int64:
+            continue
+        if not draft.settings.converts_outputs:
+            raise host.refusal("without a converter, the compiler gives an output other integers", _CONVERTERS)
         if isinstance(host.op, Data | ops.Input) or any(isinstance(reader.op, ToFloat) for reader in host.readers):
             raise host.unpredictable("an output that repeats an input or another output", "Remove that output")
         host.name = item.name + naming.INTEGER_SIDE
@@ -404,7 +413,7 @@ def refuse_mere_reshapes(draft: Draft) -> None:
 
 IN_ORDER = (
     merge_quantizers, merge_clips, merge_pads, make_crops, split_resizes, drop_identities, merge_relus, fold_scales,
-    merge_relus, split_patch_embeddings, drop_unit_windows, make_lone_activations_scales,
+    merge_relus, split_patch_embeddings, drop_unit_windows, spread_widths, make_lone_activations_scales,
     make_classifiers_inner_products, refuse_folds_into_the_next_layer, add_input_converters, add_output_converters,
     merge_biases, drop_idle_reshapes, add_pads, work_around_virtual_borders, merge_reshapes, drop_idle_reshapes,
     merge_transposes, widen_halving_kernels, refuse_mere_reshapes,
