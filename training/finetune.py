@@ -25,7 +25,6 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 import qemu_tidl as qt
-from qemu_tidl.frontends.loading import read_checkpoint
 
 PRUNING_STEPS = 20
 PRUNING_SHARE = 0.5
@@ -71,7 +70,7 @@ class Run:
         target: qt.targets.Target
         target = qt.targets.Eve(weight_bits=bits) if name == "eve" else qt.targets.C7x(soc=name, bits=bits)
         if self.earlier:  # it keeps the settings that were the defaults when it began
-            target = read_checkpoint(self.path)[1] or target
+            target = qt.load_model(self.options.model, self.path, [self.options.input_shape]).trained_for or target
         darkest, brightest = self._normalized(torch.tensor([0, 255]).view(2, 1, 1, 1))
         span = float(darkest.min()), float(brightest.max())
         return qt.prepare(self.teacher, self.example, target=target, input_range=span)

@@ -36,6 +36,8 @@ class Loaded:
     """One frame per input, of the right shape and arbitrary values."""
     calibrated: bool
     """Whether `model` is made of device layers that have their ranges. If not, it may still be a float model."""
+    trained_for: Target | None = None
+    """The target that the checkpoint names."""
 
 
 def load_model(
@@ -76,7 +78,7 @@ def load_model(
         ) from None
     if calibrated:
         record(model, example, in_float=True).specialize()
-    return Loaded(model, example, calibrated)
+    return Loaded(model, example, calibrated, trained_for)
 
 
 def is_quantized(model: nn.Module) -> bool:
