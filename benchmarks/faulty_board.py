@@ -124,19 +124,19 @@ def one_tile(site: Site) -> np.ndarray | None:
 def other_gain(site: Site) -> np.ndarray | None:
     factor = site.rng.uniform(1.03, 1.5) ** site.rng.choice([-1, 1])
     values = site.fitted((site.values.astype(float) - site.zero) * factor + site.zero)
-    return values if ops.accumulates(site.layer.op) else None
+    return values if site.layer.op.accumulates else None
 
 
 def saturated(site: Site) -> np.ndarray | None:
     reach = np.abs(site.values.astype(float) - site.zero).max() * site.rng.uniform(0.3, 0.8)
     values = site.fitted(np.clip(site.values.astype(float), site.zero - reach, site.zero + reach))
-    return values if ops.accumulates(site.layer.op) else None
+    return values if site.layer.op.accumulates else None
 
 
 def off_by_one(site: Site) -> np.ndarray | None:
     steps = (site.rng.random(site.values.shape) < site.rng.uniform(0.05, 0.5)) * (site.values != site.zero)
     signs = site.rng.choice([-1, 1], site.values.shape) if site.rng.random() < 0.5 else -1
-    return site.fitted(site.values + steps * signs) if ops.accumulates(site.layer.op) else None
+    return site.fitted(site.values + steps * signs) if site.layer.op.accumulates else None
 
 
 def all_zeros(site: Site) -> np.ndarray:

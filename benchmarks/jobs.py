@@ -35,12 +35,15 @@ def calibrated(model: nn.Module, data: Tensor, target: qt.targets.Target, method
     return qt.calibrate(qt.prepare(model, data[:1], target=target), [data], methods=methods, progress=False)
 
 
-def step(model: nn.Module, data: Tensor) -> Job:
+def step(model: nn.Module, data: Tensor, autocast: bool = False, update: bool = True) -> Job:
     optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-9, momentum=0.9)
 
     def run() -> None:
-        model(data).square().mean().backward()
-        optimizer.step()
+        with torch.autocast(data.device.type, torch.bfloat16, enabled=autocast):
+            loss = model(data).float().square().mean()
+        loss.backward()
+        if update:
+            optimizer.step()
         optimizer.zero_grad()
 
     return run

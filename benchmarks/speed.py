@@ -10,32 +10,42 @@ import tempfile
 import warnings
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse
 
 import qemu_tidl as qt
 from benchmarks import models
 from benchmarks.jobs import Builder, Size, calibrated, chain, channels_last, frame, settled, step, target_of
 from benchmarks.peers import freeze_observers, peers
-from benchmarks.timing import fastest, machine, peak_bytes, report
+from benchmarks.timing import fastest, machine, operations, peak_bytes, repeated, report
 from benchmarks.tools import commands, functions, long_runs
-from qemu_tidl.fixed.byte_sums import int8_is_exact
+from qemu_tidl.cpu.byte_sums import int8_is_exact
 
 TI_NETS = Path(os.environ.get("QEMU_TIDL_SHARED", "../shared"), "ti-vectors/nets")
+_RUNS = 32  # as many steps as a plan is held for
 
 
-def time_training(name: str, build: Builder, size: Size, options: argparse.Namespace) -> None:
+def trainees(build: Builder, size: Size, options: argparse.Namespace) -> dict[str, tuple[nn.Module, Tensor]]:
+    """Ours gets the model and the batch as users have them, in NCHW, and the default calibration."""
     plain = torch.randn(size, device=options.device)
     data, model = plain.contiguous(memory_format=torch.channels_last), settled(build, plain)
-    # Ours gets the model and the batch as users have them, in NCHW, and the default calibration.
     live = calibrated(model, plain[:8], target_of(options), ("equalization", "clipping", "rounding", "bias"))
     frozen = copy.deepcopy(live)
     qt.freeze(frozen)
-    jobs = {"float": step(channels_last(model), data), "ours": step(live, plain), "frozen": step(frozen, plain)}
-    jobs |= {peer: step(module, data) for peer, module in peers(model, data).items() if options.peers}
+    return {"float": (channels_last(model), data), "ours": (live, plain), "frozen": (frozen, plain)}
+
+
+def time_training(name: str, build: Builder, size: Size, options: argparse.Namespace) -> None:
+    variants = trainees(build, size, options)
+    model, data = variants["float"]
+    wrap: Any = torch.compile if options.compile else lambda module: module
+    torch.compiler.reset()
+    jobs = {label: step(wrap(module), batch, options.autocast) for label, (module, batch) in variants.items()}
+    jobs |= {peer: step(module, data) for peer, module in peers(model, data).items()} if options.peers else {}
     report(f"step, {name}", fastest(jobs, options.seconds))
     report(f"its memory, {name}", {label: peak_bytes(job) for label, job in jobs.items()}, "MiB", 2**-20)
 
@@ -68,6 +78,18 @@ def time_frames(name: str, build: Builder, size: Size, options: argparse.Namespa
 def training(options: argparse.Namespace) -> None:
     for build in (models.jacintonet11, models.resnet18, models.mobilenet_v2):
         time_training(build.__name__, build, (options.batch, 3, 224, 224), options)
+
+
+def host_work(options: argparse.Namespace) -> None:
+    """What a step costs the host, which on a GPU is what it costs at a small batch."""
+    chain_of_40 = trainees(lambda: chain([3] + [16] * 40), (4, 3, 16, 16), options)
+    jobs = {label: repeated(step(*variant), _RUNS) for label, variant in chain_of_40.items()}
+    report("step, 40 convolutions", fastest(jobs, options.seconds, warm_up=1), factor=1e3 / _RUNS)
+    for build in (models.jacintonet11, models.resnet18, models.mobilenet_v2):
+        variants = trainees(build, (4, 3, 32, 32), options)
+        for title, update in (("operations", False), ("with SGD", True)):
+            counts = {label: operations(step(*variant, update=update)) for label, variant in variants.items()}
+            report(f"{title}, {build.__name__}", counts, "", 1)
 
 
 def frames(options: argparse.Namespace) -> None:
@@ -107,11 +129,15 @@ def drop_ins(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (training, frames, wide, drop_ins, commands, functions, long_runs)}
+    parts = {
+        part.__name__: part for part in (training, host_work, frames, wide, drop_ins, commands, functions, long_runs)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--target", default="eve", help="eve, or a C7x device such as am68a")
     parser.add_argument("--device", default="cpu", help="where to train")
+    parser.add_argument("--compile", action="store_true", help="train under torch.compile, float too")
+    parser.add_argument("--autocast", action="store_true", help="train under autocast, float too")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--seconds", type=float, default=6, help="how long to time each row")
     parser.add_argument("--no-peers", dest="peers", action="store_false")

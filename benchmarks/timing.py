@@ -4,9 +4,11 @@ import platform
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Job = Callable[[], object]
 
@@ -55,6 +57,29 @@ def peak_bytes(job: Job) -> int:
         held += event.nbytes()
         peak = max(peak, held)
     return peak
+
+
+class _Counter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += not func.is_view
+        return func(*args, **(kwargs or {}))
+
+
+def operations(job: Job, runs: int = 40) -> float:
+    """How many operations torch dispatches in an average run, without views. One on a list of tensors counts once."""
+    with _Counter() as counter:
+        for _ in range(runs):
+            job()
+    return counter.count / runs
+
+
+def repeated(job: Job, runs: int) -> Job:
+    """Several runs as one, so that what only some of them do is timed too."""
+    return lambda: [job() for _ in range(runs)]
 
 
 def report(title: str, figures: dict[str, float], unit: str = "ms", factor: float = 1e3) -> None:

@@ -73,7 +73,7 @@ def image_of(network):
         put(TYPE + 4, "i", not record.multiplies)
         put(TENSOR + 32, "f", kernel.output.inverse_scale)
         put(TENSOR + 36, "i", kernel.output.zero_point)
-        if not record.multiplies and ops.accumulates(op):
+        if not record.multiplies and op.accumulates:
             put(TENSOR + 68, "i", int(np.ravel(kernel.shift)[0]))
         if kind == CONVOLUTION:
             window = op.window

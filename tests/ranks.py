@@ -3,6 +3,7 @@
 import gc
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,14 @@ def train(model, start, loudness, **settings):
     return model.state_dict()
 
 
+def collectives_per_step():
+    model = DistributedDataParallel(qt.calibrate(qt.prepare(Residual(), batch()[0]), [batch()[0]], progress=False))
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        for _ in range(40):
+            model(batch()[0]).sum().backward()
+    return all_reduce.call_count / 40
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     rank, states = dist.get_rank(), {}
@@ -36,6 +45,7 @@ if __name__ == "__main__":
         states[f"prepared, {start}"] = train(qt.prepare(Residual(), batch()[0]), start, loudness)
         states[f"drop-in, {start}"] = train(chain(qt.nn), start, loudness)
     states["no broadcast"] = train(chain(qt.nn), "uncalibrated", loudness, broadcast_buffers=False)
+    assert collectives_per_step() == 1
     torch.save(states, Path(sys.argv[1], f"{rank}.pt"))
     dist.barrier()
     gc.collect()  # frees the wrappers, so that gloo's threads end before Python does

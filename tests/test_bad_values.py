@@ -118,4 +118,4 @@ def test_slopes_that_no_scale_holds(slopes, x):
 
 
 def test_an_all_zero_range_stays_within_32_bits():
-    assert Request(None, [], None, None, (0.0, 0.0), 8).accumulator_range(2**40) == (0, 2**31 - 1)
+    assert Request(None, [], None, (0.0, 0.0), 8).accumulator_range(2**40) == (0, 2**31 - 1)

@@ -42,7 +42,7 @@ def runnable_network(seed, target, **options):
             model, data = random_network(attempt, target, calibrate=False, **options)
         except qt.TidlError:
             continue
-        graph = record(model, [data], in_float=True).graph
+        graph = record(model, [data]).graph
         if not any(finding.severity == "error" for finding in target.violations(graph)):
             return qt.calibrate(model, [data], methods=(), progress=False), data
     raise AssertionError("every network was refused")
@@ -50,7 +50,7 @@ def runnable_network(seed, target, **options):
 
 def assert_all_agree(model, frame, folder):
     """`eval()`, the export, the stand-in for TI's compiler on the bare files, and the tests' own compiler."""
-    result, recording = qt.export(model, frame, folder), record(model, [frame])
+    result, recording = qt.export(model, frame, folder), record(model, [frame]).exact()
     program, soc = qt.load(folder), recording.target.soc
     integers = np.fromfile(folder / "input.bin", program.network.formats[0].dtype).reshape(program.graph.shapes[0])
     assert np.array_equal(program.quantize(frame), integers)
@@ -173,7 +173,7 @@ def test_under_free_scales_a_join_keeps_the_gain_of_each_input(join, tmp_path):
     for ratio in np.geomspace(1, 8, 12):
         left, right = nn.Conv2d(3, 4, 1, bias=False), nn.Conv2d(3, 4, 1, bias=False)
         right.weight.data *= ratio
-        network = record(calibrated(Join(left, right, Function(join)), data, C7x("tda4vm")), [data]).network
+        network = record(calibrated(Join(left, right, Function(join)), data, C7x("tda4vm")), [data]).exact().network
         layer, kernel = list(network)[-1]
         for gain, data_id in zip(kernel.gains, layer.inputs, strict=True):
             assert gain * network.formats[data_id].inverse_scale > 0.98 * kernel.accumulator_scale
@@ -244,8 +244,8 @@ def test_the_input_converter_rounds_halves_away_from_zero(tmp_path):
 @pytest.mark.parametrize("seed", range(28))
 def test_cuda_equals_the_cpu_in_every_tensor(seed):
     model, data = runnable_network(300 + seed, TARGETS[seed % len(TARGETS)], drop_in=seed % 2)
-    expected = record(model, [data]).tensors
-    for data_id, tensor in record(model.cuda(), [data]).tensors.items():
+    expected = record(model, [data]).exact().tensors
+    for data_id, tensor in record(model.cuda(), [data]).exact().tensors.items():
         assert tensor.format == expected[data_id].format
         assert torch.equal(tensor.values.cpu().float(), expected[data_id].values.float())
     assert model.train()(data.cuda()).isfinite().all()

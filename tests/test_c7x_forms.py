@@ -63,7 +63,7 @@ def assert_is_the_same_function(layer, target, size, folder):
     """Returns the layers that stand for `layer`."""
     float_model, data = nn.Sequential(nn.Conv2d(3, 4, 1), layer, Function(lambda x: x)).eval(), torch.randn(4, 3, *size)
     model, expected = calibrated(float_model, data, target), float_model(data)
-    in_float = record(model, [data], in_float=True)
+    in_float = record(model, [data])
     torch.testing.assert_close(in_float.result, expected, atol=1e-5, rtol=1e-4)
     assert_all_agree(model, data[:1], folder)
     assert (model(data) - expected).norm() < 0.08 * expected.norm()

@@ -13,14 +13,14 @@ from torch import nn
 import qemu_tidl as qt
 from benchmarks import models
 from qemu_tidl.cli.options import target_of
-from qemu_tidl.fixed.arrays import rounded_away, times_rows
+from qemu_tidl.fixed.arrays import rounded_away
 from qemu_tidl.fixed.format import Format
+from qemu_tidl.fixed.grid import Grid
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
-from qemu_tidl.runtime.step import Step
+from qemu_tidl.runtime.integer_layer import IntegerLayer
 from qemu_tidl.targets import C7x, Eve
 from qemu_tidl.targets.base import Kernel, Operand
-from qemu_tidl.targets.c7x import handover
 from qemu_tidl.targets.c7x.multiplier_path import fit
 from tests import c7x_reference
 from tests.networks import Function, Join
@@ -57,7 +57,7 @@ def test_a_bad_setting_is_named(settings):
         (nn.MaxPool2d(5), C7x(), "no max pool of 5x5 stride 5"),
         (nn.Upsample(scale_factor=3), C7x(), "power of two"),
         (nn.Upsample(scale_factor=8, mode="bilinear"), C7x(), "in stages"),
-        (nn.Sequential(nn.Flatten(), nn.Softmax(1)), C7x(), "this device's Softmax. Leave it on the host"),
+        (nn.Sequential(nn.Flatten(), nn.Softmax(1)), C7x(), "no Softmax for this device. Leave it on the host"),
         (Join(nn.ReLU(), nn.Identity(), Function(torch.maximum)), C7x(), "this device's element-wise maximum"),
         (nn.Sequential(nn.Conv2d(4, 300, 1), Function(lambda x: x.argmax(1))), C7x(), "300 indices do not fit"),
         (nn.ReLU(), C7x(layers_16bit="input"), "input: layers_16bit needs it at 16 bits"),
@@ -87,7 +87,7 @@ def test_a_product_beyond_float64_is_exact():
     kernel = Kernel(Format(1, True, 16), gains=(1, 1), bias=np.array([tie * 128.0]), multiplier=255, shift=52)
     operands = [Operand(Format(1, True, 16), (1, 1, 400))] * 2
     x = torch.arange(-300.0, 100).view(1, 1, 1, -1)
-    (levels,) = Step(Layer("sum", ops.Eltwise("sum")), kernel, operands)([x, x * 0])
+    (levels,) = IntegerLayer(Layer("sum", ops.Eltwise("sum")), kernel, operands)([x, x * 0])
     assert levels.ravel().tolist() == [c7x_reference.rs((tie * 128 + n) * 255, 52) for n in range(-300, 100)]
     assert len(levels.unique()) == 2
 
@@ -129,7 +129,8 @@ def test_export_notices_when_the_compiler_would_derive_other_integers(tmp_path, 
     float_model, data = nn.Conv2d(3, 4, 3), torch.randn(2, 3, 8, 8)
     model = calibrated(float_model, data, C7x())
     # Weights that stop short of 127, which the compiler stretches again.
-    monkeypatch.setattr(handover, "times_rows", lambda weight, factors: times_rows(weight, factors * 0.8))
+    codes = Grid.codes
+    monkeypatch.setattr(Grid, "codes", lambda grid, x: codes(grid, x * 0.8 if grid.round_add is None else x))
     with pytest.raises(qt.TidlError, match=r"differ from layer .* weights"):
         qt.export(model, data, tmp_path)
     assert not any(tmp_path.iterdir())

@@ -10,7 +10,7 @@ from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.graph.window import Window
-from qemu_tidl.runtime.step import Step, quantize_input
+from qemu_tidl.runtime.integer_layer import IntegerLayer, quantize_input
 from qemu_tidl.targets.base import Operand
 from qemu_tidl.targets.c7x import compiler, shift_path
 from qemu_tidl.targets.c7x.record import Given, Job, Options, Peaks, Range, Role, f32
@@ -103,10 +103,10 @@ def differences(settings, specs, arrays):
         if not layer.inputs:
             continue
         (number,), operands = layer.outputs, [Operand(formats[i], graph.shapes[i]) for i in layer.inputs]
-        (values[number],) = Step(layer, record.kernel, operands)([values[i] for i in layer.inputs])
+        (values[number],) = IntegerLayer(layer, record.kernel, operands)([values[i] for i in layer.inputs])
         ours = derived_fields(record) | {"y": values[number][0].numpy(), "dtype": formats[number].dtype.name}
         expected = arrays[number] | {"dtype": specs[number]["dtype"]}
-        if compiler.has_range(layer.op):
+        if layer.op.has_range:
             ours |= {"path": "P" if role.multiplies else "T", "asymmetric": role.asymmetric}
             expected |= {key: specs[number][key] for key in ("path", "asymmetric")}
         for field, wanted in expected.items():
@@ -166,7 +166,7 @@ def test_c7x_reproduces_a_subgraph_compiled_for_tda4vm(shared):
     def share_that_matches(offsets):
         conv = derived(2, op, operands, (weight / weight_scale, (bias + offsets) / bias_scale), peaks, rectifies=True)
         assert np.array_equal(conv.kernel.weight, weight)
-        (levels,) = Step(Layer("conv", op), conv.kernel, operands)([frames])
+        (levels,) = IntegerLayer(Layer("conv", op), conv.kernel, operands)([frames])
         return (conv.kernel.output.to_real(levels.numpy()) == expected).mean()
 
     # The outputs date from one bias update before the file was written.

@@ -134,7 +134,7 @@ def test_a_dead_batch_norm_channel_costs_the_others_nothing():
 def test_tuned_networks_are_exact_and_stay_within_ti_s_values(seed, drop_in, tmp_path):
     model, data = random_network(seed, Eve(4 + seed % 9), drop_in=drop_in, calibrate=False)
     assert_all_agree(qt.calibrate(model, [data]), data[:1], tmp_path)
-    network = record(model, [data]).network
+    network = record(model, [data]).exact().network
     for (layer, kernel), stored in zip(network, network.records, strict=True):
         assert q_of(kernel.output) <= bounds.MAX_Q
         assert kernel.multiplier <= bounds.MAX_MULTIPLIER

@@ -32,8 +32,8 @@ def test_calibrate_train_and_export_on_the_gpu(model_and_data, target, tmp_path)
         optimizer.step()
         optimizer.zero_grad()
     assert losses[-1] < losses[0]
-    on_cpu = record(copy.deepcopy(prepared).cpu(), [data]).tensors
-    for data_id, tensor in record(prepared, [data]).tensors.items():
+    on_cpu = record(copy.deepcopy(prepared).cpu(), [data]).exact().tensors
+    for data_id, tensor in record(prepared, [data]).exact().tensors.items():
         assert torch.equal(tensor.values.cpu().float(), on_cpu[data_id].values.float())
     assert qt.export(prepared, data, tmp_path).values_checked
 

@@ -4,14 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
 import qemu_tidl as qt
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph
 from qemu_tidl.targets.eve import layout, net_writer
 from qemu_tidl.targets.eve.target import read_files
-from qemu_tidl.targets.eve.ti_quantizer import quantize_bias, quantize_weight
+from qemu_tidl.targets.eve.ti_quantizer import quantize_bias, weight_grid
 from tests.eve_reference import Reference
 
 pytestmark = pytest.mark.vectors
@@ -37,13 +36,13 @@ def load(ti, name):
 
 def ranges(program):
     layers = zip(program.graph.layers, program.network.records, strict=True)
-    return [record.range for layer, record in layers if ops.accumulates(layer.op)]
+    return [record.range for layer, record in layers if layer.op.accumulates]
 
 
 def without_ranges(program):
     layers = zip(program.graph.layers, program.network.records, strict=True)
     measured = [
-        replace(record, range=(1, 0)) if ops.accumulates(layer.op) and not isinstance(layer.op, ops.Concat) else record
+        replace(record, range=(1, 0)) if layer.op.accumulates and not isinstance(layer.op, ops.Concat) else record
         for layer, record in layers
     ]
     return qt.Program(replace(program.network, records=tuple(measured)))
@@ -158,14 +157,13 @@ def test_quantizer_gives_the_import_tools_bytes(ti, year, rounding):
     assert len(names) == 25
     for name in names:
         record = records[int(name.removeprefix("layer"))]
-        weight, bias = (torch.from_numpy(floats[f"{name}_{part}"]) for part in ("weight", "bias"))
-        ours = (
-            quantize_weight(weight, (float(weight.min()), float(weight.max())), 8, rounding),
-            quantize_bias(bias, float(bias.abs().max()), rounding),
-        )
-        for codes, stored in zip(ours, (record.weight, record.bias), strict=True):
-            assert (codes.q, codes.zero) == (stored.q, stored.zero)
-            assert np.array_equal(codes.values, stored.values)
+        weight, bias = (floats[f"{name}_{part}"] for part in ("weight", "bias"))
+        grid = weight_grid((float(weight.min()), float(weight.max())), 8, rounding)
+        assert (int(256 * grid.scale), -grid.low) == (record.weight.q, record.weight.zero)
+        assert np.array_equal(grid.codes(weight), record.weight.values)
+        codes = quantize_bias(bias, float(abs(bias).max()), rounding)
+        assert (codes.q, codes.zero) == (record.bias.q, record.bias.zero)
+        assert np.array_equal(codes.values, record.bias.values)
 
 
 def test_every_file_is_written_back_byte_for_byte(ti):

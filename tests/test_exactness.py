@@ -19,7 +19,7 @@ def assert_all_agree(model, frame, folder):
     integers = np.fromfile(folder / "input.bin", dtype).reshape(shape)
     trace = program.run(integers)
     values, qs = Reference((folder / "net.bin").read_bytes(), (folder / "params.bin").read_bytes()).run(integers)
-    tensors = record(model, [frame]).tensors
+    tensors = record(model, [frame]).exact().tensors
     assert set(trace) == set(values) == set(tensors)
     for data_id, traced in trace.items():
         own = tensors[data_id].values[0].numpy().ravel()
@@ -98,8 +98,8 @@ def test_torch_settings_that_break_float_sums_change_nothing(bits):
 @pytest.mark.parametrize("seed", range(36))
 def test_cuda_equals_the_cpu_in_every_tensor(seed):
     model, data = random_network(300 + seed, Eve(weight_bits=4 + seed % 9), drop_in=seed % 2)
-    expected = record(model, [data]).tensors
-    for data_id, tensor in record(model.cuda(), [data]).tensors.items():
+    expected = record(model, [data]).exact().tensors
+    for data_id, tensor in record(model.cuda(), [data]).exact().tensors.items():
         assert tensor.values.is_cuda
         assert tensor.format == expected[data_id].format
         assert torch.equal(tensor.values.cpu().float(), expected[data_id].values.float())

@@ -1,5 +1,6 @@
 """Each op's shape rule, and its message when the shapes do not fit."""
 
+from dataclasses import dataclass
 from itertools import product
 
 import pytest
@@ -7,8 +8,9 @@ import torch
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph import ops
-from qemu_tidl.graph.graph import Layer
+from qemu_tidl.graph.graph import Graph, Layer
 from qemu_tidl.graph.window import Window
+from qemu_tidl.targets import C7x, Eve
 
 MAP, SMALL = (4, 6, 8), (4, 2, 2)
 DETECTION = ops.Detection(2, 0, 2, 0.1, 0.5, 1.0, 10, 5, True, False)
@@ -55,3 +57,25 @@ def test_windows_count_as_torchs_do(rounding):
         pooled = torch.max_pool2d(torch.zeros(1, size, 9), kernel, stride, padding, ceil_mode=rounding == "ceil")
         window = Window((kernel,) * 2, (stride,) * 2, (padding,) * 2, rounding=rounding)
         assert window.output_size((size, 9)) == pooled.shape[1:]
+
+
+@dataclass(frozen=True)
+class Novel(ops.Op):
+    pass
+
+
+@pytest.mark.parametrize("target", [Eve(), C7x()], ids=str)
+@pytest.mark.parametrize(("op", "inputs"), [(Novel(), (0,)), (ops.Eltwise("product", broadcasts=True), (0, 0))])
+def test_a_target_refuses_what_it_does_not_list(op, inputs, target):
+    graph = Graph((Layer("input", ops.Input((4, 8, 8)), (), (0,)), Layer("new", op, inputs, (1,))), (1,))
+    assert [(finding.severity, finding.layer) for finding in target.violations(graph)] == [("error", "new")]
+    assert op.rounds and not op.passes_gains
+
+
+def test_a_walk_drops_each_value_after_its_last_use():
+    first = Layer("input", ops.Input((4, 8, 8)), (), (0,))
+    rest = Layer("flat", ops.Flatten(), (0,), (1,)), Layer("sum", ops.Eltwise("sum"), (1, 1), (2,))
+    graph = Graph((first, *rest), (2,))
+    assert graph.ranks == {0: 4, 1: 2, 2: 2}
+    assert graph.walk([1, 10, 100], lambda own, inputs: [own + sum(inputs)]) == {0: 1, 1: 11, 2: 122}
+    assert graph.walk([1, 10, 100], lambda own, inputs: [own + sum(inputs)], keep_all=False) == {2: 122}

@@ -122,7 +122,7 @@ MODELS = {
 
 
 def layer_kinds(model, data):
-    return " ".join(type(layer.op).__name__ for layer in record(model, [data]).graph.layers[1:])
+    return " ".join(type(layer.op).__name__ for layer in record(model, [data]).exact().graph.layers[1:])
 
 
 def relative_error(actual, expected):
@@ -298,7 +298,7 @@ def test_conversion_layers_count_toward_the_limit(data):
     blocks = [Join(conv(1), nn.Identity(), Function(lambda a, b: (a + b).relu())) for _ in range(100)]
     with pytest.raises(qt.TidlError, match="limit is 256"):
         qt.prepare(nn.Sequential(nn.Conv2d(3, 8, 1), *blocks), data)
-    assert len(record(qt.prepare(nn.Sequential(nn.Conv2d(3, 8, 1), *blocks[:60]), data), [data], True).calls) == 122
+    assert len(record(qt.prepare(nn.Sequential(nn.Conv2d(3, 8, 1), *blocks[:60]), data), [data]).nodes) == 122
 
 
 def test_code_that_tracing_cannot_see_is_caught(data):

@@ -54,7 +54,7 @@ def test_a_checkpoint_gives_the_outputs_that_it_gave(case, stored, tmp_path):
     if case.startswith("eve") or case.endswith("DropIns"):
         assert np.array_equal(new, old)
     else:  # TI's compiler refuses the forms that these had, and the new ones round elsewhere
-        wanted = record(model, [frames], in_float=True).result.numpy()
+        wanted = record(model, [frames]).result.numpy()
         assert np.linalg.norm(new - wanted) < 2 * np.linalg.norm(old - wanted)
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from qemu_tidl.fixed.byte_sums import byte_sum, int8_is_exact
+from qemu_tidl.cpu.byte_sums import byte_sum, int8_is_exact
+from qemu_tidl.cpu.fused_stage import fused_stage
+from qemu_tidl.cpu.geometry import Geometry
+from qemu_tidl.cpu.packed_sums import packed_is_exact, packed_sum
 from qemu_tidl.fixed.format import Format
-from qemu_tidl.fixed.fused_stage import fused_stage
-from qemu_tidl.fixed.packed_sums import packed_is_exact, packed_sum
-from qemu_tidl.fixed.sums import Geometry
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.window import Window
 from qemu_tidl.runtime.operations import argmax, linear
@@ -71,7 +71,7 @@ def test_float_sums_in_parts_are_exact_where_halves_cancel(peak, groups):
 def test_sums_are_exact_on_a_cpu_without_vnni(isa):
     """oneDNN's int8 kernels are silently wrong there, so the self-test must turn them off."""
     script = (
-        "from qemu_tidl.fixed.byte_sums import int8_is_exact; from tests.test_sums import test_sums_are_exact as run;"
+        "from qemu_tidl.cpu.byte_sums import int8_is_exact; from tests.test_sums import test_sums_are_exact as run;"
         "assert not int8_is_exact(); run('int8'); run('12 bits')"
     )
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": isa, "OMP_NUM_THREADS": "1"}

@@ -6,6 +6,9 @@ from torch import nn
 
 import qemu_tidl as qt
 from qemu_tidl.analysis.inspect import inspect
+from qemu_tidl.targets import C7x, Eve
+
+TARGETS = {"eve": Eve(), "am68a": C7x("am68a"), "tda4vm": C7x("tda4vm")}
 
 
 class Residual(nn.Module):
@@ -30,10 +33,10 @@ class Residual(nn.Module):
         return self.fc(F.adaptive_avg_pool2d(x, 1).flatten(1))
 
 
-def chain(layers=nn):
+def chain(layers=nn, **first):
     """From torch's layers or from the drop-ins, with the same keys."""
     return nn.Sequential(
-        layers.Conv2d(3, 8, 3, 2, 1, bias=False),
+        layers.Conv2d(3, 8, 3, 2, 1, bias=False, **first),
         layers.BatchNorm2d(8),
         layers.ReLU(),
         layers.ConvTranspose2d(8, 8, 4, 2, 1, groups=8),
@@ -63,15 +66,15 @@ def fit(model, steps, optimizer=None):
     return model
 
 
-def twins(kind, calibrated=True):
+def twins(kind, target=None, calibrated=True):
     """A briefly trained float model, and the device's form of it."""
     frames = batch(64)[0]
     original = fit(Residual() if kind == "prepared" else chain(), 5)
     torch.optim.swa_utils.update_bn([frames], original)
     if kind == "prepared":
-        model = qt.prepare(original, frames)
+        model = qt.prepare(original, frames, target=target)
     else:
-        model = chain(qt.nn)
+        model = chain(qt.nn, target=target)
         model.load_state_dict(original.state_dict())
     return original, qt.calibrate(model, [frames], methods=(), progress=False) if calibrated else model
 

@@ -19,7 +19,6 @@ from qemu_tidl.files import PathLike
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
-from qemu_tidl.nn.recording import record
 from qemu_tidl.progress import progress_bar
 from qemu_tidl.targets.base import Target, refuse_errors
 from qemu_tidl.tuning.calibrate import METHODS
@@ -144,7 +143,7 @@ def analyze(
         refuse_errors(subject.in_float.target.violations(subject.in_float.graph))
         if not subject.is_calibrated:
             subject, calibration_frames = subject.calibrated(methods=methods, progress=progress)
-        exact = record(subject.model, subject.frame)
+        exact = subject.in_float.exact()
         meter, size = Meter(subject.model, exact), max(1, _VALUES_AT_ONCE // values_per_frame(exact.graph))
         for chunk in progress_bar(subject.samples, "Measuring errors", progress):
             for arguments in zip(*(argument.split(size) for argument in chunk), strict=True):

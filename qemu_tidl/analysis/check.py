@@ -104,8 +104,6 @@ def check(
 
 
 def _of_model(subject: "Subject", has_samples: bool) -> Check:
-    from qemu_tidl.nn.recording import record
-
     target, graph = subject.in_float.target, subject.in_float.graph
     limits = _result(repr(target), graph, target.violations(graph), [f"{_HAZARDS}: fix the errors first."])
     if not limits.ok:
@@ -114,7 +112,7 @@ def _of_model(subject: "Subject", has_samples: bool) -> Check:
     if not subject.is_calibrated:
         # Only a model with ranges shows the layers that convert a join's inputs, which count toward the limits.
         subject, _ = (subject if has_samples else subject.with_noise()).calibrated(methods=(), progress=False)
-    exact = record(subject.model, subject.frame)
+    exact = subject.in_float.exact()
     if not has_ranges:
         network = exact.network
         structural = [finding for finding in target.hazards(network) if finding.code == "requantization"]
@@ -128,9 +126,9 @@ def _of_model(subject: "Subject", has_samples: bool) -> Check:
         "Calibrate on real frames; if it stays dead, retrain or remove it",
     )
     silent = [
-        Finding("warning", call.layer.name, "dead-layer", problem, fix)
-        for call in exact.calls
-        if isinstance(call.layer.op, ops.Weighted) and call.stage.range is not None and not call.stage.range.any()
+        Finding("warning", node.layer.name, "dead-layer", problem, fix)
+        for node in exact.nodes
+        if isinstance(node.layer.op, ops.Weighted) and node.state.range is not None and not node.state.range.any()
     ]
     return _of_network(repr(target), exact.network, silent, [])
 

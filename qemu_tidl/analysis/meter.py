@@ -46,20 +46,22 @@ class Tally:
 
 class Meter:
     def __init__(self, model: nn.Module, exact: Recording) -> None:
-        self.model, self.graph, self.scores = model, exact.graph, score_tensors(exact)
+        self.model, self.device_model = model, exact.model
+        self.graph, self.scores = exact.graph, score_tensors(exact)
         self.formats = {data_id: tensor.format for data_id, tensor in exact.tensors.items()}
         self.tallies: dict[str, Tally] = defaultdict(Tally)
         self.frames = 0
         with evaluating(model):
             # With calibration's gains, so in the device's units, and without its corrections.
-            folded = [call.stage.parameters_of(call.layer, call.source, exact.device, False) for call in exact.calls]
-            self.parameters = [Parameters(*(x if x is None else x.clone() for x in parts)) for parts in folded]
+            self.parameters = [
+                Parameters(*(x if x is None else x.clone() for x in own))
+                for own in exact.model.parameters(exact.device)
+            ]
 
     def add(self, arguments: Sequence[Tensor]) -> None:
-        exact = record(self.model, arguments)
+        exact = (in_float := record(self.model, arguments)).exact()
         if exact.graph.shapes != self.graph.shapes:
             raise TidlError("The frames differ in size, and a device runs one size. Resize them all alike.")
-        in_float = record(self.model, arguments, in_float=True)
         real = [in_float.tensors[data_id].values for data_id in in_float.graph.inputs]
         del in_float
         integers = {data_id: tensor.values for data_id, tensor in exact.tensors.items()}
@@ -82,11 +84,8 @@ class Meter:
         stands in for a run per layer.
         """
         with torch.enable_grad():
-            values = {i: x.detach().clone().requires_grad_() for i, x in zip(self.graph.inputs, real, strict=True)}
-            for layer, parameters in zip(self.graph.layers, self.parameters, strict=True):
-                if layer.inputs:
-                    outputs = run_in_float(layer, parameters, [values[data_id] for data_id in layer.inputs])
-                    values.update(zip(layer.outputs, outputs, strict=True))
+            inputs = {i: x.detach().clone().requires_grad_() for i, x in zip(self.graph.inputs, real, strict=True)}
+            values = self.device_model.in_float(inputs, self.parameters)
             # Each output counts alike, whatever its size and range.
             loss = sum(
                 (values[i] * (self._true(integers, i) - values[i].detach())).sum()
@@ -117,7 +116,7 @@ class Meter:
             tally.levels = seen if tally.levels is None else tally.levels | seen
         if isinstance(layer.op, ops.ArgMax):
             tally.disagreements += int(error.count_nonzero())
-        if not _rounds(layer):
+        if not layer.op.rounds:
             return
         inputs = [self._true(integers, i) for i in layer.inputs] or [reference[data_id]]
         (ideal,) = run_in_float(replace(layer, pool=None), parameters, inputs)
@@ -135,12 +134,6 @@ class Meter:
             tally.blame += _dot(gradients[data_id].reshape(own.shape), own)
             tally.clipping_blame += _dot(gradients[data_id].reshape(own.shape), clipping)
         tally.map = tally.map + own.square_().sum(0).sum(0)
-
-
-def _rounds(layer: Layer) -> bool:
-    """Whether a layer can add an error of its own. The others only move or select values."""
-    is_blend = isinstance(layer.op, ops.Resize) and layer.op.mode != "nearest"
-    return ops.accumulates(layer.op) or is_blend or isinstance(layer.op, ops.Input | ops.Softmax)
 
 
 def values_per_frame(graph: Graph) -> int:

@@ -40,8 +40,7 @@ class Subject:
 
     @property
     def is_calibrated(self) -> bool:
-        stages = [call.stage for call in self.in_float.calls if not getattr(call.stage, "fixed_range", None)]
-        return all(stage.range is None or stage.range[0] <= stage.range[1] for stage in stages)
+        return not any(node.state.is_unset for node in self.in_float.nodes)
 
     def with_noise(self) -> "Subject":
         """With one made-up frame as its samples. The example may be constant, which leaves layers dead."""
@@ -58,7 +57,7 @@ class Subject:
             if frames >= _CALIBRATION_FRAMES or values >= _CALIBRATION_VALUES:
                 break
         model = calibrate(self.model if self.is_copy else copy.deepcopy(self.model), head, max_frames=frames, **options)
-        in_float = record(model, self.frame, in_float=True)
+        in_float = record(model, self.frame)
         return Subject(model, self.frame, in_float, True, chain(head, self.samples)), frames
 
 
@@ -87,7 +86,7 @@ def subject_of(
     frame = tuple(argument[:1] for argument in frame)
     # A prepared model has its cuts already.
     if isinstance(unwrapped(model), Prepared) or (is_quantized(model) and not (host or cut_after)):
-        in_float = record(model, frame, in_float=True)
+        in_float = record(model, frame)
         if target not in (None, in_float.target):
             raise TidlError(f"The model was built for {in_float.target}. For {target}, pass the float model.")
         return Subject(model, frame, in_float, False, samples)

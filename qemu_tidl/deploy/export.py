@@ -15,11 +15,12 @@ from torch import nn
 from qemu_tidl.deploy.destination import write_export
 from qemu_tidl.deploy.ports import port_names
 from qemu_tidl.deploy.verification import fault, verified
+from qemu_tidl.engine.readback import on_host
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
 from qemu_tidl.graph import ops
 from qemu_tidl.nn.recording import Recording, as_arguments, is_chaotic, record, without_tf32
-from qemu_tidl.targets.base import ONNX_FILE, Evidence, Finding, refuse_errors
+from qemu_tidl.targets.base import ONNX_FILE, Evidence, Finding, Parameters, refuse_errors
 from qemu_tidl.targets.folder import MANIFEST, TRACES, manifest
 from qemu_tidl.targets.onnx_writer import to_onnx
 
@@ -61,10 +62,10 @@ def export(
     """
     arguments = [argument[:1] for argument in as_arguments(example)]
     with without_tf32():
-        in_float = record(model, arguments, in_float=True)
+        in_float = record(model, arguments)
     refuse_errors(in_float.target.violations(in_float.graph))
-    findings = _specialized(in_float)
-    exact = record(model, arguments)
+    findings = _placed(in_float)
+    exact = in_float.exact()
     target = exact.target
     network = replace(exact.network, file_names=port_names(model, exact, input_names, output_names))
     findings += target.violations(network.graph) + target.hazards(network)
@@ -94,20 +95,15 @@ def export(
     return Export(folder, tuple(files), values_checked, onnx_error, evidence, tuple(findings))
 
 
-def _specialized(recording: Recording) -> list[Finding]:
+def _placed(recording: Recording) -> list[Finding]:
     """Tell the layers of a model that was neither prepared nor calibrated how the device treats them."""
 
     def misled() -> list[str]:
-        target = recording.target
-        return [
-            call.layer.name
-            for call, stage in recording.stages()
-            if (stage.target or target) != target.for_layer(recording.graph, call.layer)
-        ]
+        return [node.layer.name for node, state, placement in recording.placements() if state.placement != placement]
 
     if not (changed := misled()):
         return []
-    recording.specialize()
+    recording.place()
     if shared := misled():
         raise TidlError(
             f"Layer '{shared[0]}' is called in several places, which the device quantizes in different ways. "
@@ -123,12 +119,10 @@ def _specialized(recording: Recording) -> list[Finding]:
 
 def _float_onnx(recording: Recording, ports: dict[int, str]) -> onnx.ModelProto:
     with torch.no_grad():
-        parameters = [
-            call.stage.float_parameters(call.layer, call.source, recording.device) for call in recording.calls
-        ]
+        parameters = [Parameters(*on_host(own)) for own in recording.model.float_parameters(recording.device)]
     graph, taken = recording.graph, set(ports.values())
     names = {i: ports.get(i) or graph.tensor_name(i) + "~" * (graph.tensor_name(i) in taken) for i in graph.shapes}
-    return to_onnx(graph, parameters, {data_id: tensor.rank for data_id, tensor in recording.tensors.items()}, names)
+    return to_onnx(graph, parameters, names)
 
 
 def _onnx_error(serialized: bytes, recording: Recording) -> float:

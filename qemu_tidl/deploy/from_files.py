@@ -37,7 +37,7 @@ def export_from_files(
     model, calibrated = loaded.model, loaded.calibrated or _has_ranges(loaded.model)
     if not is_quantized(model):
         model = prepare(model, loaded.example, target=target, host=host, cut_after=cut_after)
-    elif target and record(model, loaded.example, in_float=True).target != target:
+    elif target and record(model, loaded.example).target != target:
         raise TidlError(f"{name} builds its layers for another target than {target}. Drop --target and --bits.")
     if not calibrated and not data:
         raise TidlError("The model has no ranges. Give sample frames with --data, or a fine-tuned --checkpoint.")
@@ -57,7 +57,7 @@ def _has_ranges(model: torch.nn.Module) -> bool:
 
 def _noise(model: torch.nn.Module, example: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """A golden frame that uses every input level, where a constant one would hide most faults."""
-    recording, generator = record(model, example), torch.Generator().manual_seed(0)
+    recording, generator = record(model, example).exact(), torch.Generator().manual_seed(0)
     spans = [recording.tensors[data_id].format.span for data_id in recording.graph.inputs]
     spans = spans if len(spans) == len(example) else spans[:1] * len(example)
     return tuple(

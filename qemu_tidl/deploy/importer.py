@@ -12,8 +12,6 @@ from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.files import read_bytes, write_files
 from qemu_tidl.frontends.onnx_reader import read_onnx
 from qemu_tidl.frontends.prepare import convert
-from qemu_tidl.nn.recording import record
-from qemu_tidl.nn.stage import Stage
 from qemu_tidl.runtime.frames import Frames, as_argument, list_files, read_frames
 from qemu_tidl.runtime.program import Program
 from qemu_tidl.runtime.trace import Trace
@@ -80,17 +78,14 @@ def _quantized(
     model: nn.Module, example: Sequence[Tensor], settings: ImportConfig, entries: Sequence[ImportInput]
 ) -> Network:
     """TI's weights and biases, which depend on no range. Only a layer that the sample leaves dead keeps this one."""
-    prepared, in_float = convert(model, example, target=ImportTool(**asdict(settings.target)))
+    _, in_float = convert(model, example, target=ImportTool(**asdict(settings.target)))
     refuse_errors(settings.target.violations(in_float.graph))
-    if len(in_float.inputs) != len(entries):
+    if len(in_float.graph.inputs) != len(entries):
         raise TidlError("it never reads one of its inputs. Remove that input")
-    for stage in prepared.modules():
-        if isinstance(stage, Stage) and stage.range is not None:
-            stage.range.copy_(torch.tensor([0.0, 1.0]))
-    for data_id, entry in zip(in_float.graph.inputs, entries, strict=True):
-        for stage in in_float.inputs[data_id]:
-            stage.range.copy_(torch.tensor(entry.format.span))
-    return replace(record(prepared, example).network, target=settings.target)
+    spans = {data_id: entry.format.span for data_id, entry in zip(in_float.graph.inputs, entries, strict=True)}
+    for node, state in in_float.states():
+        state.range = torch.tensor(spans.get(node.layer.outputs[0], (0.0, 1.0)))
+    return replace(in_float.model.exact(in_float.device).network, target=settings.target)
 
 
 def _calibrated(program: Program, frames: Frames) -> tuple[Program, Trace, int]:

@@ -1,43 +1,20 @@
-"""Rounding on float tensors that hold whole numbers, with straight-through gradients."""
+"""Rounding on float tensors that hold whole numbers, with straight-through gradients.
 
-from collections.abc import Callable
+Under `torch.compile` the gradients are spelled as plain arithmetic, which the compiler fuses.
+"""
+
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-Observer = Callable[[Tensor], None]
+Number = Any
+"""A Python number or a tensor. A compiled graph gets tensors, so that it outlives a change of scales."""
 
 _HALF = torch.tensor(0.5)
-
-
-class _StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, source: Tensor, values: list[Tensor], slope: float | Tensor) -> Tensor:
-        ctx.slope = slope
-        return values[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient * ctx.slope, None, None
-
-
-def straight_through(value: Tensor, source: Tensor | None, slope: float | Tensor = 1.0) -> Tensor:
-    """`value` to the bit, with the gradient of `source * slope`.
-
-    The textbook `source + (value - source).detach()` rounds twice and does not return `value`.
-    """
-    if source is None or not (source.requires_grad and torch.is_grad_enabled()):
-        return value
-    return _StraightThrough.apply(source, [value], slope)
-
-
-def _add_half(values: Tensor, gain: float | Tensor, half: float) -> Tensor:
-    addend = _HALF if half == 0.5 else _HALF * 2 * half
-    if isinstance(gain, Tensor):
-        return torch.addcmul(addend if values.is_cpu else values.new_full((), half), values, gain, out=values)
-    return torch.add(addend, values, alpha=gain, out=values)
 
 
 class Mask(Enum):
@@ -51,53 +28,77 @@ class Mask(Enum):
     """Not at all, for a layer that cannot saturate."""
 
 
-class _Requantize(torch.autograd.Function):
+class _StraightThrough(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, settings: tuple[Any, ...]) -> Tensor:
-        gain, ctx.low, ctx.high, observe, half, mask, ctx.slope = settings
-        if gain is None:  # already in levels, and not whole numbers, so that ties do not matter
-            values.round_()
-        else:
-            _add_half(values, gain, half).floor_()
-        if observe:
-            observe(values)
-        ctx.mark_dirty(values.clamp_(ctx.low, ctx.high))
+    def forward(ctx: Any, settings: tuple[Any, ...], *sources: Tensor) -> Tensor:
+        value, ctx.slopes, ctx.limits, mask = settings
         if mask is not Mask.NONE:
-            fits = mask is Mask.BYTES and ctx.low >= -128 and ctx.high <= 127
-            ctx.save_for_backward(values.to(torch.int8) if fits else values)
-        return values
+            fits = mask is Mask.BYTES and ctx.limits[0] >= -128 and ctx.limits[1] <= 127
+            ctx.save_for_backward(value.to(torch.int8) if fits else value)
+        return value
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        has_slope, saved = isinstance(ctx.slope, Tensor) or ctx.slope not in (None, 1), ctx.saved_tensors
-        if not saved:
-            return gradient * ctx.slope if has_slope else gradient, None
-        passed = torch.ops.aten.hardtanh_backward.default(gradient, saved[0].to(gradient.dtype), ctx.low, ctx.high)
-        return passed.mul_(ctx.slope) if has_slope else passed, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (*slopes, last), saved = ctx.slopes, ctx.saved_tensors
+        if saved:
+            gradient = torch.ops.aten.hardtanh_backward.default(gradient, saved[0], *ctx.limits)
+        others = [gradient * slope for slope in slopes]
+        if isinstance(last, Tensor) or last != 1:
+            gradient = gradient.mul_(last) if saved and not torch.is_grad_enabled() else gradient * last
+        return None, *others, gradient
 
 
-def requantize_(
-    values: Tensor,
-    gain: float | Tensor | None,
-    low: int,
-    high: int,
-    observe: Observer | None = None,
-    half: float = 0.5,
-    mask: Mask = Mask.OUTPUT,
-    gain_in_gradient: bool = True,
+def straight_through(
+    value: Tensor, source: Tensor | None, slope: Number = 1.0, limits: Any = None, mask: Mask = Mask.NONE
 ) -> Tensor:
-    """In place, `floor(values * gain + 1/2)` saturated to `low..high`. Ties go up, unlike `torch.round`.
+    """`value` to the bit, with the gradient of `source * slope`. With a mask, values on the `limits` pass none.
 
-    `observe` sees the rounded values before they saturate. Values on a limit pass no gradient.
+    The textbook `source + (value - source).detach()` rounds twice and does not return `value`.
     """
-    return _Requantize.apply(values, (gain, low, high, observe, half, mask, gain if gain_in_gradient else None))
+    return value if source is None else straight_through_sum(value, [source], [slope], limits, mask)
 
 
-def requantize_to_bytes(
-    values: Tensor, gain: float | Tensor, low: int, high: int, signed: bool, half: float = 0.5
+def straight_through_sum(
+    value: Tensor, sources: Sequence[Tensor], slopes: Sequence[Number], limits: Any, mask: Mask
 ) -> Tensor:
-    """`requantize_` for inference: the result is int8 or uint8, and `values` is used up."""
-    _add_half(values, gain, half)
+    """With the gradient of the sum of each source times its slope."""
+    if not (torch.is_grad_enabled() and any(source.requires_grad for source in sources)):
+        return value
+    if not torch.compiler.is_compiling():
+        return _StraightThrough.apply((value.detach(), slopes, limits, mask), *sources)
+    zero: Any = sum((source - source.detach()) * slope for source, slope in zip(sources, slopes, strict=True))
+    if mask is not Mask.NONE:
+        zero = torch.where((value > limits[0]) & (value < limits[1]), zero, 0)
+    return value + zero.to(value.dtype)
+
+
+def scaled(values: Tensor, gain: Number, offset: Number, out: Tensor | None = None) -> Tensor:
+    """`values * gain + offset`, in one pass."""
+    if torch.compiler.is_compiling():
+        return values * gain + offset
+    if not isinstance(offset, Tensor):
+        if isinstance(gain, Tensor) and not values.is_cpu:  # a GPU's `addcmul` takes no number that lies on the CPU
+            offset = values.new_full((), offset)
+        else:
+            offset = _HALF if offset == 0.5 else torch.from_numpy(np.array(offset, np.float64))
+    if isinstance(gain, Tensor):
+        return torch.addcmul(offset, values, gain, out=out)
+    return torch.add(offset, values, alpha=gain, out=out)
+
+
+def rounded_(values: Tensor, gain: Number | None, offset: Number = 0.5) -> Tensor:
+    """`floor(values * gain + offset)`, without gradients. Ties go up, unlike `torch.round`'s. It overwrites `values`.
+
+    Without a gain, the values are in levels already and no whole numbers, so that ties do not matter.
+    """
+    if gain is None:
+        return values.detach().round() if torch.compiler.is_compiling() else values.detach().round_()
+    return scaled(values := values.detach(), gain, offset, values).floor_()
+
+
+def requantize_to_bytes(values: Tensor, gain: Number, low: int, high: int, signed: bool, half: float = 0.5) -> Tensor:
+    """`rounded_` for inference, saturated to `low..high`. The result is int8 or uint8."""
+    scaled(values, gain, half, values)
     if low < 0:  # otherwise the cast's truncation is the floor
         values.floor_()
     return to_bytes(values.clamp_(low, high), signed)

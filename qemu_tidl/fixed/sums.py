@@ -5,7 +5,6 @@ A direct or GEMM kernel in float32 is exact, in any order of summation, while no
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -19,14 +18,6 @@ FLOAT32_EXACT = 1 << 24
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """A map such as a convolution: (input, weight with output channels first, bias) to accumulators."""
-
-
-@dataclass(frozen=True)
-class Geometry:
-    stride: tuple[int, int]
-    padding: tuple[int, int]
-    dilation: tuple[int, int]
-    groups: int
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:

@@ -12,14 +12,13 @@ from torch.utils._pytree import tree_leaves, tree_map
 from qemu_tidl.errors import TidlError
 from qemu_tidl.frontends.assumptions import SIZE_QUERIES, Axes, op_name
 from qemu_tidl.frontends.constants import Constant, call_method
-from qemu_tidl.frontends.device_part import DevicePart, Wired
+from qemu_tidl.frontends.device_part import DevicePart, Entry, Wired
 from qemu_tidl.frontends.lowering import Lowering
 from qemu_tidl.frontends.prepared import Instruction, Prepared, Slot
 from qemu_tidl.frontends.sketch import Activations, Detach, Sketch
 from qemu_tidl.frontends.tracing import Traced, attribute_path
 from qemu_tidl.nn.base import DeviceModule, Refusal
-from qemu_tidl.nn.boundary import Input, Output, leave
-from qemu_tidl.nn.fixed_tensor import FixedTensor
+from qemu_tidl.nn.boundary import Input, Output
 from qemu_tidl.targets.base import Span, Target
 
 # These look at a size only to tell what is meant, and mean the same at any other.
@@ -178,8 +177,12 @@ class Assembly:
             raise TidlError("Nothing of this model would run on the device, or only in two parts. Move the cut.")
         read = [self.on_device[node] for node in self.traced.nodes if node in after and node in self.on_device]
         layers = self.sketch.merged([x.data_id for x in tree_leaves(read)])
-        device = {data_id: next(self._new_slots) for layer, _ in layers for data_id in layer.outputs}
+        exits: dict[int, Slot] = {}
+        measured: dict[int, Slot] = {}
         instructions: list[Instruction] = []
+
+        def from_device(table: dict[int, Slot], x: Activations) -> Slot:
+            return table.setdefault(x.data_id, next(self._new_slots))
 
         def emit(function: Any, args: Any, kwargs: Any = None) -> Slot:
             instructions.append(Instruction(function, args, dict(kwargs or {}), result := next(self._new_slots)))
@@ -187,7 +190,7 @@ class Assembly:
 
         def real(node: fx.Node) -> Any:
             if node in self.on_device and node not in self.slots:
-                self.slots[node] = tree_map(lambda x: emit(leave, (device[x.data_id],)), self.on_device[node])
+                self.slots[node] = tree_map(partial(from_device, exits), self.on_device[node])
             elif node not in self.slots:
                 self.slots[node] = emit(self.constants[node], ())
             return self.slots[node]
@@ -201,27 +204,31 @@ class Assembly:
                         and op_name(node) in SIZE_QUERIES
                         and not self._holds_tensors(node)
                     ):
-                        args: Any = (emit(_look_alike, (device[source.data_id],)), *fx.map_arg(node.args[1:], real))
+                        args: Any = (from_device(measured, source), *fx.map_arg(node.args[1:], real))
                     else:
                         args = fx.map_arg(node.args, real)
                     self.slots[node] = emit(self._on_host(node), args, fx.map_arg(node.kwargs, real))
 
         run_on_host(before)
-        entries = {x.data_id: real(node) for node, x in self.entered.items()}
-        wired, inputs = [], []
+        slots, count = {x.data_id: real(node) for node, x in self.entered.items()}, len(instructions)
+        entries, wired = [], []
         for layer, module in layers:
             self.prepared.adopt(layer.name, module)
             if isinstance(module, Input):
-                inputs.append(data_id := layer.outputs[0])
-                instructions.append(Instruction(Input.enter, (module, entries[data_id]), {}, device[data_id]))
+                index = slots[layer.outputs[0]].index
+                entries.append(Entry(module, layer.outputs[0], index if index < len(self.traced.arguments) else None))
             else:
+                assert isinstance(module, DeviceModule)
                 wired.append(Wired(module, layer.inputs, layer.outputs))
-        outputs = list(dict.fromkeys(x.data_id for x in tree_leaves(read)))
-        arguments, results = (tuple(device[data_id] for data_id in ids) for ids in (inputs, outputs))
-        instructions.append(Instruction(DevicePart(self.prepared, wired, inputs, outputs), arguments, {}, results))
         run_on_host(after)
         result = tree_map(lambda x: real(x) if isinstance(x, fx.Node) else x, self.traced.result)
-        self.prepared.install(instructions, result)
+        if not exits:
+            raise TidlError("The model's result reads no value that the device would compute. Move the cut.")
+        part = DevicePart(entries, wired, list(exits), list(measured))
+        on_device = Instruction(
+            part, tuple(slots[x.number] for x in entries), {}, (*exits.values(), *measured.values())
+        )
+        self.prepared.install(instructions[:count], on_device, instructions[count:], result)
         if Axes.MAP in self.traced.sizes.baked:
             self.prepared.fixed_sizes = [self.traced.values[node].shape[1:] for node in self.traced.arguments]
 
@@ -266,8 +273,3 @@ def _without_gradients(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _unchanged(x: Tensor) -> Tensor:
     return x
-
-
-def _look_alike(x: FixedTensor) -> Tensor:
-    """For the host to ask a size of, without making the tensor an output of the device."""
-    return x.values.new_zeros(()).float().expand(x.shape)

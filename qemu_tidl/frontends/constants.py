@@ -1,13 +1,14 @@
-"""Tensors that a model computes from its own parameters and buffers alone, and affine steps made of them."""
+"""Tensors that a model computes from its own parameters and buffers alone, and affines made of them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
+
+from qemu_tidl.engine.source import Terms
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +49,10 @@ class ConstantAffine:
 
     scale: Constant | float = 1.0
     shift: Constant | float = 0.0
+    is_live = False
 
     def state(self) -> list[Any]:
         return [value for term in (self.scale, self.shift) if isinstance(term, Constant) for value in term.state()]
 
-    def terms(self, drop_dead: bool = False) -> tuple[Tensor, Tensor]:
-        scale, shift = (torch.as_tensor(evaluated(term)).float().flatten() for term in (self.scale, self.shift))
-        return scale, shift
+    def terms(self) -> Terms:
+        return Terms(evaluated(self.scale), evaluated(self.shift))

@@ -1,122 +1,172 @@
-"""The layers of a prepared model that run on the device."""
+"""The layers of a prepared model that run on the device, and the graph that they make."""
 
-import operator
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from qemu_tidl.graph.liveness import last_uses
-from qemu_tidl.nn.fixed_tensor import FixedTensor
-from qemu_tidl.nn.schedule import NeedsValues, Schedule, active_schedule
-from qemu_tidl.nn.snapshot import Snapshot
+from qemu_tidl.engine.deployed import deployed, needed
+from qemu_tidl.engine.device_model import DeviceModel, ModelsBySize
+from qemu_tidl.engine.fixed_tensor import REAL, FixedTensor
+from qemu_tidl.engine.node import Builder, Symbol
+from qemu_tidl.engine.training.layers import run_layers
+from qemu_tidl.engine.training.trainer import Step, Trainer
+from qemu_tidl.engine.uncompiled import uncompiled
+from qemu_tidl.nn.base import DeviceModule
+from qemu_tidl.nn.boundary import Input, leave
 from qemu_tidl.nn.tape import active_tape
-from qemu_tidl.nn.uncompiled import uncompiled
-
-_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 
 
 class Wired(NamedTuple):
-    """A module, with the data ids of its inputs and outputs."""
+    """A module, with the numbers of the tensors that it reads and writes."""
 
-    module: nn.Module
+    module: DeviceModule
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
 
-class DevicePart:
-    def __init__(
-        self, model: nn.Module, layers: Sequence[Wired], inputs: Sequence[int], outputs: Sequence[int]
-    ) -> None:
-        self._model, self._layers, self._inputs, self._outputs = model, layers, inputs, outputs
-        self._frees = last_uses([layer.inputs for layer in layers], outputs)
-        self._replay: _Replay | None = None
+class Entry(NamedTuple):
+    module: Input
+    number: int
+    argument: int | None
+    """Which of the model's arguments it reads, unless it reads what the host made of them."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_replay": None}
+
+@dataclass(frozen=True)
+class StoredGraph:
+    """For inputs of one size."""
+
+    running: DeviceModel
+    """As the modules have built it, with what only training runs."""
+    deployed: DeviceModel
+    """As the device gets it."""
+    numbers: Mapping[int, int]
+    """From the first one's data ids to the second's."""
+    symbols: Mapping[int, Symbol]
+    """By the modules' tensor numbers."""
+
+    def release(self) -> None:
+        self.running.release()
+        self.deployed.release()
+
+
+@dataclass(frozen=True)
+class _Begun:
+    step: Step
+    trainer: Trainer
+    graph: StoredGraph
+    inputs: dict[int, FixedTensor]
+    reals: Sequence[Tensor]
+
+
+class DevicePart:
+    """It takes a real tensor per entry. It returns one per exit, then one of zeros for each that is only measured."""
+
+    def __init__(
+        self, entries: Sequence[Entry], layers: Sequence[Wired], exits: Sequence[int], measured: Sequence[int]
+    ) -> None:
+        self.entries, self.exits, self._layers, self._measured = entries, exits, layers, measured
+        self._graphs = ModelsBySize()
+
+    def __call__(self, *reals: Tensor) -> list[Tensor]:
+        begun = self._begin(reals, torch.compiler.is_compiling())
+        return self._train(begun) if isinstance(begun, _Begun) else begun
 
     @uncompiled
-    def __call__(self, *inputs: FixedTensor) -> list[FixedTensor]:
-        if active_tape.get() or _global_forward_hooks or _global_forward_pre_hooks:
-            return self._call_modules(inputs)
-        if (replay := self._replay) and replay.fits(inputs):
-            return _run(replay.schedule, inputs, replay.outputs)
-        self._replay = None
-        if any(_is_watched(layer.module) for layer in self._layers):
-            return self._call_modules(inputs)
-        try:
-            schedule, outputs = self._scheduled(inputs)
-        except NeedsValues:
-            return self._call_modules(inputs)
-        if schedule.state is not None and not torch.is_grad_enabled():
-            self._replay = _Replay.of(self._model, schedule, inputs, outputs)
-        return _run(schedule, inputs, outputs)
+    def _begin(self, reals: Sequence[Tensor], compiled: bool) -> _Begun | list[Tensor]:
+        """A training step that is ready to run, or else the results."""
+        graph, inputs = self.graph_for(reals)
+        if active_tape.get() or self.is_watched:
+            return self._with_sizes(graph, reals, self._call_modules(graph, reals))
+        if trainer := graph.running.trainer(inputs, compiled):
+            return _Begun(trainer.begin(inputs), trainer, graph, inputs, reals)
+        return self._results(graph, reals, graph.running.run_exactly(inputs))
 
-    def _scheduled(self, inputs: Sequence[FixedTensor]) -> tuple[Schedule, list[FixedTensor]]:
-        schedule = Schedule([x.values for x in inputs])
-        token = active_schedule.set(schedule)
-        try:
-            outputs = self._call_modules(_with_values(inputs, schedule.inputs))
-        finally:
-            active_schedule.reset(token)
-        schedule.close([x.values for x in outputs])
-        return schedule, outputs
+    def _train(self, begun: _Begun) -> list[Tensor]:
+        """The one function that `torch.compile` finds work in."""
+        return self._end(begun, *run_layers(begun.step.work))
 
-    def _call_modules(self, inputs: Sequence[FixedTensor]) -> list[FixedTensor]:
-        tensors = dict(zip(self._inputs, inputs, strict=True))
-        for layer, frees in zip(self._layers, self._frees, strict=True):
-            result = layer.module(*[tensors[data_id] for data_id in layer.inputs])
-            tensors.update(zip(layer.outputs, result if isinstance(result, tuple) else (result,), strict=True))
-            for data_id in frees:
-                del tensors[data_id]
-        return [tensors[data_id] for data_id in self._outputs]
+    @uncompiled
+    def _end(self, begun: _Begun, outputs: list[Tensor], extremes: list[Tensor]) -> list[Tensor]:
+        results = begun.trainer.end(begun.step, outputs, extremes)
+        return self._results(begun.graph, begun.reals, begun.graph.running.outputs(begun.inputs, results))
 
+    def in_float(self, reals: Sequence[Tensor]) -> tuple[StoredGraph, dict[int, FixedTensor], list[Tensor]]:
+        """With every tensor of the deployed graph, and the results."""
+        graph, running = self.graph_for(reals)
+        model, inputs = graph.deployed, {graph.numbers[data_id]: x for data_id, x in running.items()}
+        values = model.in_float({data_id: x.values for data_id, x in inputs.items()})
+        tensors = {data_id: model.tensor(data_id, x, REAL, inputs) for data_id, x in values.items()}
+        return (
+            graph,
+            tensors,
+            self._results(graph, reals, [tensors[graph.numbers[i]] for i in graph.running.graph.outputs]),
+        )
 
-class _Replay:
-    """The schedule of an `eval()` call without gradients. It serves later ones while nothing in the model changes."""
+    @property
+    def is_watched(self) -> bool:
+        """Whether the user's code runs with some module, which must then be called."""
+        return bool(_global_forward_hooks or _global_forward_pre_hooks) or any(
+            _is_watched(x.module) for x in self._layers
+        )
 
-    def __init__(
-        self, model: nn.Module, schedule: Schedule, inputs: Sequence[FixedTensor], outputs: list[FixedTensor]
-    ) -> None:
-        self.schedule, self.outputs, self._settings = schedule, outputs, _settings(inputs)
-        attributes = [vars(module) for module in model.modules()]
-        self._tables = attributes + [each[name] for each in attributes for name in _TABLES]
-        self._contents = self._contents_now()
-        self._tensors = schedule.state or []
-        self._snapshot = Snapshot(self._tensors)
+    def graph_for(self, reals: Sequence[Tensor]) -> tuple[StoredGraph, dict[int, FixedTensor]]:
+        """With the inputs that it needs, by its running data ids."""
+        inputs = [entry.module.unquantized(real) for entry, real in zip(self.entries, reals, strict=True)]
+        version = sum(layer.module.revision for layer in self._layers), [x.target for x in inputs]
+        graph = self._graphs.get(version, tuple((x.frame_shape, x.rank) for x in inputs), lambda: self._build(inputs))
+        ids = (graph.symbols[entry.number].data_id for entry in self.entries)
+        return graph, {data_id: x for data_id, x in zip(ids, inputs, strict=True) if data_id in graph.numbers}
 
-    @classmethod
-    def of(cls, *arguments: Any) -> "_Replay | None":
-        """None if a weight is computed anew on every use, as a parametrization does."""
-        replay = cls(*arguments)
-        return replay if {*map(id, replay._tensors)} <= {*map(id, replay._contents)} else None
+    def _build(self, inputs: Sequence[FixedTensor]) -> StoredGraph:
+        builder = Builder(target := inputs[0].target)
+        symbols = {
+            entry.number: builder.enter(x.frame_shape, x.rank, entry.module.name, entry.module)
+            for entry, x in zip(self.entries, inputs, strict=True)
+        }
+        self._through_layers(symbols, lambda module, operands: module.expand(*operands))
+        outputs = [symbols[number].data_id for number in self.exits]
+        order = {symbols[x.number].data_id: x.argument for x in self.entries if x.argument is not None}
+        final = deployed(builder.nodes, outputs, order, {})
+        model = DeviceModel(target, final.nodes, final.outputs).placed()
+        placements = {origin: node.placement for origin, node in zip(final.origins, model.nodes, strict=True)}
+        running = [replace(node, placement=placements.get(node)) for node in needed(builder.nodes, outputs)]
+        return StoredGraph(DeviceModel(target, running, outputs), model, final.numbers, symbols)
 
-    def fits(self, inputs: Sequence[FixedTensor]) -> bool:
-        contents = self._contents_now()
-        are_same = len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
-        return are_same and self._settings == _settings(inputs) and self._snapshot.matches(self._tensors)
+    def _through_layers(self, tensors: dict[int, Any], call: Any, only: Any = None) -> None:
+        for module, inputs, outputs in self._layers:
+            if only is None or only(outputs):
+                result = call(module, [tensors[number] for number in inputs])
+                tensors.update(zip(outputs, result if type(result) is tuple else (result,), strict=True))
 
-    def _contents_now(self) -> list[object]:
-        return [*chain.from_iterable(map(dict.values, filter(None, self._tables)))]
+    def _call_modules(self, graph: StoredGraph, reals: Sequence[Tensor]) -> list[Tensor]:
+        """One by one, as drop-ins run."""
+        shapes = graph.running.graph.shapes
+        for node in graph.running.nodes:
+            if node.layer.op.has_range and node.state.placement != node.placement:
+                node.state.placement = node.placement
+        tensors = {
+            entry.number: entry.module.enter(real)
+            for entry, real in zip(self.entries, reals, strict=True)
+            if graph.symbols[entry.number].data_id in shapes
+        }
+        self._through_layers(
+            tensors,
+            lambda module, operands: module(*operands),
+            lambda outputs: graph.symbols[outputs[0]].data_id in shapes,
+        )
+        return [leave(tensors[number]) for number in self.exits]
+
+    def _results(self, graph: StoredGraph, reals: Sequence[Tensor], outputs: Sequence[FixedTensor]) -> list[Tensor]:
+        return self._with_sizes(graph, reals, [x.real() for x in outputs])
+
+    def _with_sizes(self, graph: StoredGraph, reals: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:
+        sizes = [(len(reals[0]), *graph.symbols[number].sizes) for number in self._measured]
+        return results + [torch.zeros((), device=reals[0].device).expand(size) for size in sizes]
 
 
 def _is_watched(module: nn.Module) -> bool:
-    """Whether the user's code runs with it, which must see values."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-
-
-def _settings(inputs: Sequence[FixedTensor]) -> list[object]:
-    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    return [modes, *((x.operand, x.target, x.rank, x.contiguous, x.values.device) for x in inputs)]
-
-
-def _run(schedule: Schedule, inputs: Sequence[FixedTensor], outputs: Sequence[FixedTensor]) -> list[FixedTensor]:
-    return _with_values(outputs, schedule.run([x.values for x in inputs]))
-
-
-def _with_values(tensors: Sequence[FixedTensor], values: Sequence[Tensor]) -> list[FixedTensor]:
-    return [replace(x, values=new) for x, new in zip(tensors, values, strict=True)]

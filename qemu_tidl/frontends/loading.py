@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qemu_tidl.engine.state import LayerState
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
 from qemu_tidl.frontends.prepare import prepare
@@ -21,7 +22,6 @@ from qemu_tidl.graph.graph import MAX_TENSOR_VALUES
 from qemu_tidl.graph.ops import shape_text
 from qemu_tidl.nn.boundary import TARGET_KEY
 from qemu_tidl.nn.recording import record
-from qemu_tidl.nn.stage import Stage
 from qemu_tidl.targets import Target
 from qemu_tidl.targets.folder import target_from_json
 
@@ -77,12 +77,12 @@ def load_model(
             f"{checkpoint} does not fit {name}. Use the factory, and the cuts, that it was trained with. {error}"
         ) from None
     if calibrated:
-        record(model, example, in_float=True).specialize()
+        record(model, example).place()
     return Loaded(model, example, calibrated, trained_for)
 
 
 def is_quantized(model: nn.Module) -> bool:
-    return any(isinstance(module, Stage) for module in model.modules())
+    return any(isinstance(module, LayerState) for module in model.modules())
 
 
 def build(factory: str) -> nn.Module:

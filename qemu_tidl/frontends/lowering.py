@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from qemu_tidl import nn as device_nn
+from qemu_tidl.engine.source import Norm
+from qemu_tidl.engine.state import LayerState
 from qemu_tidl.frontends.constants import Constant, ConstantAffine, evaluated
 from qemu_tidl.frontends.sketch import Activations, Detach, Sketch, SliceCrop
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation
 from qemu_tidl.nn.base import DeviceModule, Refusal
 from qemu_tidl.nn.carrier import RESHAPES, pair
-from qemu_tidl.nn.folding import Norm
-from qemu_tidl.nn.stage import Stage
 
 HOST_FIX = "Replace it, or leave it on the host with qt.prepare(..., host=[...]) or cut_after=[...]"
 
@@ -74,7 +74,7 @@ class Lowering:
         """A `qt.nn` layer around the model's own parameters."""
         module = kind(*args, bias=bias is not None, device="meta", **kwargs)
         for name, child in list(module.named_children()):
-            setattr(module, name, Stage() if type(child) is Stage else None)
+            setattr(module, name, LayerState() if type(child) is LayerState else None)
         module.weight, module.bias = self._parameter(weight), None if bias is None else self._parameter(bias)
         return module
 

@@ -4,12 +4,14 @@ import copy
 import difflib
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from qemu_tidl.engine.device_model import DeviceModel
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
 from qemu_tidl.frontends.assembly import Assembly
@@ -57,7 +59,7 @@ def prepare(
     )
     refuse_errors(recording.target.violations(recording.graph))
     if len(recording.graph.layers) > _FEW_LAYERS:
-        refuse_errors(recording.target.violations(_with_conversions(prepared, example, recording)))
+        refuse_errors(recording.target.violations(_with_conversions(recording)))
     return prepared
 
 
@@ -99,8 +101,7 @@ def convert(
         module.training = original.training
     prepared.to(arguments[0].device)
     with without_tf32():
-        recording = record(prepared, arguments, in_float=True)
-    recording.specialize()
+        recording = record(prepared, arguments)
     comparable = expected is not None and not recording.has_refusals
     if comparable and not _are_close(expected, recording.result) and not is_chaotic(prepared, arguments):
         raise TidlError(
@@ -120,15 +121,13 @@ def _float32_copy(model: nn.Module) -> nn.Module:
         ) from None
 
 
-def _with_conversions(prepared: Prepared, example: Any, in_float: Recording) -> Graph:
-    """The graph with the layers that convert between element types, which only a run in integers adds."""
-    unset = [call for call in in_float.calls if call.stage.range is not None and call.stage.range.diff() < 0]
-    for call in unset:
-        call.stage.range = torch.tensor([0.0 if call.layer.activation.rectifies else -1.0, 1.0], device=in_float.device)
-    graph = record(prepared, [argument[:1] for argument in as_arguments(example)]).graph
-    for call in unset:
-        call.stage.forget_calibration()
-    return graph
+def _with_conversions(in_float: Recording) -> Graph:
+    """The graph with the layers that convert between element types, which only a plan adds."""
+    nodes = [
+        replace(node, span=(0.0 if node.layer.activation.rectifies else -1.0, 1.0)) if node.state.is_unset else node
+        for node in in_float.nodes
+    ]
+    return DeviceModel(in_float.target, nodes, in_float.graph.outputs).exact(in_float.device).graph
 
 
 def _float_result(model: nn.Module, arguments: Sequence[Tensor]) -> Any:

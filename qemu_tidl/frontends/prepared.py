@@ -1,17 +1,19 @@
 """The module that `prepare` returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves, tree_map
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph.liveness import last_uses
 from qemu_tidl.graph.ops import shape_text
+from qemu_tidl.nn.recording import Recording
 
 ADDED_LAYERS = "tidl"
 """The child that holds the layers which replace no module, such as the sum of a residual block."""
@@ -49,7 +51,8 @@ class Prepared(nn.Module):
         self.fixed_sizes: list[torch.Size] | None = None
         """The example's sizes, if the model's code turned them into plain numbers."""
         self._with_own_train = () if type(model).train is nn.Module.train else (model,)
-        self._instructions: list[Instruction] = []
+        self._before: list[Instruction] = []
+        self._after: list[Instruction] = []
         self._result: Any = None
         self.register_load_state_dict_post_hook(_forgive_shared_parameters)
 
@@ -81,13 +84,33 @@ class Prepared(nn.Module):
             key += "_"
         added.add_module(key, layer)
 
-    def install(self, instructions: list[Instruction], result: Any) -> None:
-        """Slots count up from the arguments. Each is freed after its last use."""
-        frees = last_uses([_slots((step.args, step.kwargs)) for step in instructions], _slots(result))
-        self._instructions = [replace(step, frees=tuple(done)) for step, done in zip(instructions, frees, strict=True)]
+    def install(self, before: list[Instruction], device: Instruction, after: list[Instruction], result: Any) -> None:
+        """The host's code around a `DevicePart`. Slots count up from the arguments, and are freed after use."""
+        instructions = [*before, device, *after]
+        frees = last_uses([_slots((each.args, each.kwargs)) for each in instructions], _slots(result))
+        instructions = [replace(each, frees=tuple(done)) for each, done in zip(instructions, frees, strict=True)]
+        self._before, (self._device, *self._after) = instructions[: len(before)], instructions[len(before) :]
         self._result = result
 
     def forward(self, *arguments: Any) -> Any:
+        slots = self._run_before(arguments)
+        return self._run_after(slots, self._device.function(*[slots[slot.index] for slot in self._device.args]))
+
+    def own_recording(self, arguments: Sequence[Tensor]) -> Recording | None:
+        """From the stored graph. None if hooks must see the modules run."""
+        part: Any = self._device.function
+        if part.is_watched:
+            return None
+        slots = self._run_before(arguments)
+        graph, tensors, results = part.in_float([slots[slot.index] for slot in self._device.args])
+        result = self._run_after(slots, results)
+        ids = {number: graph.numbers.get(symbol.data_id) for number, symbol in graph.symbols.items()}
+        entered = {x.argument: ids[x.number] for x in part.entries if None not in (x.argument, ids[x.number])}
+        exits = {id(real): ids[number] for real, number in zip(results, part.exits, strict=False)}
+        returned = {index: exits[id(leaf)] for index, leaf in enumerate(tree_leaves(result)) if id(leaf) in exits}
+        return Recording(graph.deployed, tensors, result, entered, returned)
+
+    def _run_before(self, arguments: Sequence[Any]) -> dict[int, Any]:
         if len(arguments) != self.argument_count:
             raise TidlError(f"The model was prepared for {self.argument_count} inputs, and got {len(arguments)}.")
         if self.fixed_sizes and self.fixed_sizes != (sizes := [argument.shape[1:] for argument in arguments]):
@@ -96,21 +119,31 @@ class Prepared(nn.Module):
                 f"The model's code computes with its input's size, so it is fixed to the example's {wanted}; "
                 f"got {got}. Prepare the float model at that size too, and load this one's state_dict into it."
             )
-        slots = dict(enumerate(arguments))
+        return _run(self._before, dict(enumerate(arguments)))
 
-        def read(value: Any) -> Any:
-            return slots[value.index] if isinstance(value, Slot) else value
+    def _run_after(self, slots: dict[int, Any], results: Sequence[Tensor]) -> Any:
+        _store(self._device, results, slots)
+        return tree_map(partial(_read, _run(self._after, slots)), self._result)
 
-        for step in self._instructions:
-            args, kwargs = map_aggregate((step.args, step.kwargs), read)  # type: Any, Any
-            result = step.function(*args, **kwargs)
-            if isinstance(step.result, Slot):
-                slots[step.result.index] = result
-            else:
-                slots.update(zip((slot.index for slot in step.result), result, strict=True))
-            for index in step.frees:
-                del slots[index]
-        return tree_map(read, self._result)
+
+def _run(instructions: Sequence[Instruction], slots: dict[int, Any]) -> dict[int, Any]:
+    for instruction in instructions:
+        args, kwargs = map_aggregate((instruction.args, instruction.kwargs), partial(_read, slots))  # type: Any, Any
+        _store(instruction, instruction.function(*args, **kwargs), slots)
+    return slots
+
+
+def _read(slots: dict[int, Any], value: Any) -> Any:
+    return slots[value.index] if isinstance(value, Slot) else value
+
+
+def _store(instruction: Instruction, result: Any, slots: dict[int, Any]) -> None:
+    if isinstance(instruction.result, Slot):
+        slots[instruction.result.index] = result
+    else:
+        slots.update(zip([slot.index for slot in instruction.result], result, strict=True))
+    for index in instruction.frees:
+        del slots[index]
 
 
 def _slots(template: Any) -> set[int]:

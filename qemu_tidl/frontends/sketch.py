@@ -1,25 +1,23 @@
 """A captured model as small steps, and the `qt.nn` layers that they merge into."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qemu_tidl.engine.node import Symbol, user_sizes
+from qemu_tidl.engine.source import Affine
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.graph.merge import merge
 from qemu_tidl.graph.window import Borders, Pair
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.boundary import Input
-from qemu_tidl.nn.fixed_tensor import REAL, FixedTensor
-from qemu_tidl.nn.folding import Affine
 from qemu_tidl.nn.reshaping import Crop
 from qemu_tidl.nn.scale import Scale
-from qemu_tidl.nn.schedule import perform
-from qemu_tidl.nn.tape import Tape, taping
 from qemu_tidl.targets.base import Target
 
 
@@ -39,9 +37,8 @@ class Activations:
 class Detach(DeviceModule):
     ranged = False
 
-    def compute(self, x: FixedTensor) -> FixedTensor:
-        (values,) = perform(lambda inputs: [inputs[0].detach()], [x.values], [x.frame_shape], state=[])
-        return replace(x, values=values)
+    def expand(self, x: Symbol) -> Symbol:
+        return self._add(self._layer(ops.Detach()), [x])[0]
 
 
 class SliceCrop(Crop):
@@ -61,14 +58,12 @@ class Refused(DeviceModule):
 
     ranged = False
 
-    def __init__(self, op: ops.Unsupported, ranks: Sequence[int]) -> None:
+    def __init__(self, op: ops.Unsupported) -> None:
         super().__init__()
-        self.op, self.ranks = op, ranks
+        self.op = op
 
-    def compute(self, *inputs: FixedTensor) -> Any:
-        outputs = self.stage.run(self._layer(self.op), inputs)
-        for output, rank in zip(outputs, self.ranks, strict=True):
-            output.rank = rank
+    def expand(self, *inputs: Symbol) -> Any:
+        outputs = self._add(self._layer(self.op), inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
@@ -82,7 +77,7 @@ class Sketch:
         self.target = target
         self._layers: list[Layer] = []
         self._modules: dict[str, nn.Module] = {}
-        self._steps: dict[str, Affine] = {}
+        self._affines: dict[str, Affine] = {}
         self._slopes: dict[str, Callable[[], Any]] = {}
         self._examples: list[Tensor] = []
         self._names: set[str] = set()
@@ -93,11 +88,19 @@ class Sketch:
     def place(self, name: str, module: DeviceModule, inputs: Sequence[Activations], op: ops.Op | None = None) -> Any:
         """Add a `qt.nn` layer. Only one whose `op` is given can take its followers in."""
         if op is None:
-            result = self._try(module, inputs)
-            fixed = result if isinstance(result, tuple) else (result,)
-            examples, op = [x.real() for x in fixed], ops.Opaque(tuple(x.frame_shape for x in fixed))
+            alone, example = (
+                module.alone(self.target, [(frame_shape(x.example), x.example.dim()) for x in inputs]),
+                inputs[0].example,
+            )
+            graph = alone.graph
+            zeros = (
+                example.new_zeros((), dtype=torch.long if alone.is_index(i) else torch.float32) for i in graph.outputs
+            )
+            sizes = (user_sizes(graph.shapes[i], graph.ranks[i]) for i in graph.outputs)
+            examples = [zero.expand(len(example), *size) for zero, size in zip(zeros, sizes, strict=True)]
+            op = ops.Opaque(tuple(graph.shapes[i] for i in graph.outputs))
             outputs = self._add(name, op, inputs, examples, self._modules, module)
-            return outputs if isinstance(result, tuple) else outputs[0]
+            return outputs if module.returns_tuple else outputs[0]
         first = inputs[0].example
         (shape,) = op.output_shapes([frame_shape(x.example) for x in inputs])
         is_flat = first.dim() == 2 or isinstance(op, ops.Flatten)
@@ -107,12 +110,11 @@ class Sketch:
     def refuse(
         self, name: str, problem: str, fix: str, inputs: Sequence[Activations], examples: Sequence[Tensor]
     ) -> tuple[Activations, ...]:
-        op = ops.Unsupported(tuple(map(frame_shape, examples)), problem, fix)
-        module = Refused(op, [2 if example.dim() == 2 else 4 for example in examples])
-        return self._add(name, op, inputs, examples, self._modules, module)
+        op = ops.Unsupported(tuple(map(frame_shape, examples)), problem, fix, all(x.dim() == 2 for x in examples))
+        return self._add(name, op, inputs, examples, self._modules, Refused(op))
 
-    def affine(self, name: str, step: Affine, x: Activations) -> Activations:
-        return self._add(name, ops.Scale(frame_shape(x.example)[0]), [x], [x.example], self._steps, step)[0]
+    def affine(self, name: str, affine: Affine, x: Activations) -> Activations:
+        return self._add(name, ops.Scale(frame_shape(x.example)[0]), [x], [x.example], self._affines, affine)[0]
 
     def activate(
         self, name: str, kind: Activation, x: Activations, slope: Callable[[], Any] | None = None
@@ -141,20 +143,6 @@ class Sketch:
         self._layers.append(Layer(unique, op, next(ids), next(ids), activation, sources=(unique,)))
         return outputs
 
-    def _try(self, module: DeviceModule, inputs: Sequence[Activations]) -> Any:
-        """Run a layer in float on zeros, for its shapes and its own checks."""
-        fixed = [
-            FixedTensor(
-                torch.zeros(len(x.example), *frame_shape(x.example), device=x.example.device),
-                REAL,
-                self.target,
-                x.example.dim(),
-            )
-            for x in inputs
-        ]
-        with taping(Tape(in_float=True)), torch.no_grad():
-            return module.compute(*fixed)
-
     def merged(self, outputs: Sequence[int]) -> list[tuple[Layer, nn.Module]]:
         """The device's layers, each with the module that runs it."""
         graph = merge(Graph(tuple(self._layers), tuple(outputs)), self.target.merges_pool)
@@ -162,21 +150,22 @@ class Sketch:
 
     def _module(self, layer: Layer) -> nn.Module:
         module = self._modules[layer.name] if layer.name in self._modules else Scale()
-        steps = tuple(self._steps[source] for source in layer.sources if source in self._steps)
+        affines = tuple(self._affines[source] for source in layer.sources if source in self._affines)
         if isinstance(layer.op, ops.Scale) and any(
-            len(term) > layer.op.channels for step in steps for term in step.terms()
+            torch.as_tensor(term).numel() > layer.op.channels for affine in affines for term in affine.terms()
         ):
             problem = "it scales each feature of a flat tensor, and no Linear layer before it can take that in"
             op = ops.Unsupported(
                 (frame_shape(self._examples[layer.outputs[0]]),),
                 problem,
                 "Move it right behind a Linear layer, or before the flatten",
+                flat=True,
             )
-            module = Refused(op, [2])
+            module = Refused(op)
         if isinstance(module, DeviceModule):
             module.name, module.sources, module.input = layer.name, layer.sources, None
             if not isinstance(layer.op, ops.Opaque):
-                module.steps, module.activation, module.merged_pool = steps, layer.activation, layer.pool
+                module.affines, module.activation, module.merged_pool = affines, layer.activation, layer.pool
         if type(module) is Scale:
             module.merged_slope = next(
                 (self._slopes[source] for source in layer.sources if source in self._slopes), None

@@ -217,7 +217,7 @@ class _Tracer(fx.Tracer):
                 module = self.root.get_submodule(str(node.target))
                 if isinstance(module, Input | Output):
                     return args[0]
-                with taping(Tape(in_float=True, arguments=tree_leaves(args))):
+                with taping(Tape(tree_leaves(args))):
                     result = module(*args, **kwargs)
                 return tree_map(lambda x: x.as_subclass(Tensor) if isinstance(x, Tensor) else x, result)
         return None

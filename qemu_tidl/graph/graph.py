@@ -1,16 +1,21 @@
 """Layers and the graph that joins them by data id."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from math import prod
+from typing import TypeVar
 
 from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.graph import ops
+from qemu_tidl.graph.liveness import last_uses
 from qemu_tidl.graph.ops import Shape
 
 MAX_TENSOR_VALUES = 1 << 29
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
 
 
 class Activation(Enum):
@@ -70,11 +75,16 @@ class Graph:
     layers: tuple[Layer, ...]
     outputs: tuple[int, ...]
     shapes: dict[int, Shape] = field(init=False, compare=False, repr=False)
+    ranks: dict[int, int] = field(init=False, compare=False, repr=False)
+    """How many axes each tensor has in the user's model."""
     producers: dict[int, Layer] = field(init=False, compare=False, repr=False)
     consumers: dict[int, list[Layer]] = field(init=False, compare=False, repr=False)
+    _last_reads: list[set[int]] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        for name, table in (("shapes", {}), ("producers", {}), ("consumers", defaultdict(list))):
+        last_reads = last_uses([layer.inputs for layer in self.layers], self.outputs)
+        tables = {"shapes": {}, "ranks": {}, "producers": {}, "consumers": defaultdict(list), "_last_reads": last_reads}
+        for name, table in tables.items():
             object.__setattr__(self, name, table)
         for layer in self.layers:
             self._add(layer)
@@ -93,7 +103,25 @@ class Graph:
         if len(shapes) != len(set(layer.outputs) - set(self.shapes)) or len(shapes) != len(layer.outputs):
             raise TidlError(f"layer '{layer.name}' needs {len(shapes)} new data ids, and has {layer.outputs}")
         self.shapes.update(zip(layer.outputs, shapes, strict=True))
+        rank = layer.op.output_rank(self.ranks[layer.inputs[0]] if layer.inputs else 4)
+        self.ranks.update(dict.fromkeys(layer.outputs, rank))
         self.producers.update(dict.fromkeys(layer.outputs, layer))
+
+    def walk(
+        self, items: Iterable[Item], visit: Callable[[Item, list[Value]], Sequence[Value]], keep_all: bool = True
+    ) -> dict[int, Value]:
+        """Every tensor's value by data id, be it integers, a format or anything else that passes from layer to layer.
+
+        `items` has one entry per layer. `visit` turns an entry and the values of that layer's inputs into those of
+        its outputs. Without `keep_all`, a value that is no output of the graph is dropped after its last use.
+        """
+        values: dict[int, Value] = {}
+        for layer, item, done in zip(self.layers, items, self._last_reads, strict=True):
+            values.update(zip(layer.outputs, visit(item, [values[data_id] for data_id in layer.inputs]), strict=True))
+            if not keep_all:
+                for data_id in done:
+                    del values[data_id]
+        return values
 
     @property
     def inputs(self) -> tuple[int, ...]:

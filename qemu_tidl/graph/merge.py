@@ -40,7 +40,7 @@ def _commutes(op: ops.Op, follower: Layer) -> bool:
     """Whether `follower` may move in front of `op` without changing what the model infers."""
     if isinstance(op, ops.Dropout):
         return isinstance(follower.op, ops.Activate | ops.Scale)
-    moves_values = isinstance(op, ops.Flatten) or (isinstance(op, ops.Pool | ops.GlobalPool) and op.kind == "max")
+    moves_values = isinstance(op, ops.Flatten) or (isinstance(op, ops.Pooling) and op.kind == "max")
     return moves_values and isinstance(follower.op, ops.Activate) and follower.activation.rectifies
 
 

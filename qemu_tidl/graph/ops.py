@@ -1,7 +1,7 @@
 """What a layer does, and the shapes that follow. Ops hold no parameters and no arithmetic."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Literal
 
@@ -31,7 +31,31 @@ def _require(condition: bool, inputs: Sequence[Shape], needs: str) -> None:
 
 @dataclass(frozen=True)
 class Op:
-    """By default, an op has one input and one output of the same shape."""
+    """By default, an op has one input and one output of the same shape, and its traits promise nothing."""
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether it has accumulators, and so an output stage."""
+        return False
+
+    @property
+    def has_range(self) -> bool:
+        """Whether its output has a scale of its own, chosen from the range of its values."""
+        return self.accumulates
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it can add an error of its own, as opposed to only moving or selecting values."""
+        return True
+
+    @property
+    def passes_gains(self) -> bool:
+        """Whether scaling one channel of all its inputs scales that channel of its output, and no other."""
+        return False
+
+    def output_rank(self, input_rank: int) -> int:
+        """How many axes the user's model sees, the batch included: 2 for a flat tensor, and 4 for a map."""
+        return input_rank
 
     def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
         _require(len(inputs) == 1, inputs, "one input")
@@ -45,9 +69,20 @@ class Op:
 
 
 @dataclass(frozen=True)
+class Move(Op):
+    """An op that only moves or selects values."""
+
+    rounds = False
+
+
+@dataclass(frozen=True)
 class Input(Op):
     shape: Shape
     flat: bool = False
+    has_range = True
+
+    def output_rank(self, input_rank: int) -> int:
+        return 2 if self.flat else 4
 
     def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
         _require(not inputs, inputs, "no input")
@@ -57,6 +92,8 @@ class Input(Op):
 @dataclass(frozen=True)
 class Weighted(Op):
     """An op with a weight whose first axis is the output channel, and a bias."""
+
+    accumulates = True
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -117,6 +154,9 @@ class Dense(Weighted):
     def weight_shape(self) -> tuple[int, ...]:
         return self.out_features, self.in_features
 
+    def output_rank(self, input_rank: int) -> int:
+        return 2
+
     def _output_shape(self, shape: Shape) -> Shape:
         _require(prod(shape) == self.in_features, [shape], f"1x1x{self.in_features}")
         return 1, 1, self.out_features
@@ -138,10 +178,23 @@ class Scale(Weighted):
 
 
 @dataclass(frozen=True)
-class Pool(Op):
+class Pooling(Op):
+    kind: PoolKind
+    passes_gains = True
+
+    @property
+    def accumulates(self) -> bool:
+        return self.kind == "average"
+
+    @property
+    def rounds(self) -> bool:
+        return self.accumulates
+
+
+@dataclass(frozen=True)
+class Pool(Pooling):
     """An average counts the padding as zeros, but not what overhangs it."""
 
-    kind: PoolKind
     window: Window
 
     def _output_shape(self, shape: Shape) -> Shape:
@@ -152,9 +205,11 @@ class Pool(Op):
 
 
 @dataclass(frozen=True)
-class GlobalPool(Op):
-    kind: PoolKind
+class GlobalPool(Pooling):
     flat: bool = False
+
+    def output_rank(self, input_rank: int) -> int:
+        return 2 if self.flat else 4
 
     def _output_shape(self, shape: Shape) -> Shape:
         return (1, 1, shape[0]) if self.flat else (shape[0], 1, 1)
@@ -168,6 +223,11 @@ class Eltwise(Op):
     kind: Literal["sum", "max", "product"]
     broadcasts: bool = False
     """Whether an axis of length 1 repeats to fit the other input."""
+    accumulates = True
+
+    @property
+    def passes_gains(self) -> bool:
+        return self.kind != "product" and not self.broadcasts
 
     def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
         if self.broadcasts and len(inputs) == 2:
@@ -185,6 +245,7 @@ class Eltwise(Op):
 class Concat(Op):
     axis: int = 0
     """Index into the shape: 0 joins channels, 2 joins flat tensors."""
+    accumulates = True
 
     def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
         others = {shape[: self.axis] + shape[self.axis + 1 :] for shape in inputs}
@@ -195,7 +256,7 @@ class Concat(Op):
 
 
 @dataclass(frozen=True)
-class Slice(Op):
+class Slice(Move):
     channels: tuple[int, ...]
 
     def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
@@ -205,11 +266,12 @@ class Slice(Op):
 
 
 @dataclass(frozen=True)
-class Crop(Op):
+class Crop(Move):
     """A second input, if there is one, only lends its size."""
 
     offset: Pair
     size: Pair
+    passes_gains = True
 
     def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
         bottom, right = self.offset[0] + self.size[0], self.offset[1] + self.size[1]
@@ -222,6 +284,11 @@ class Crop(Op):
 class Resize(Op):
     mode: Literal["nearest", "bilinear"]
     factor: int
+    passes_gains = True
+
+    @property
+    def rounds(self) -> bool:
+        return self.mode != "nearest"
 
     def _output_shape(self, shape: Shape) -> Shape:
         return shape[0], shape[1] * self.factor, shape[2] * self.factor
@@ -231,7 +298,10 @@ class Resize(Op):
 
 
 @dataclass(frozen=True)
-class Flatten(Op):
+class Flatten(Move):
+    def output_rank(self, input_rank: int) -> int:
+        return 2
+
     def _output_shape(self, shape: Shape) -> Shape:
         return 1, 1, prod(shape)
 
@@ -250,6 +320,12 @@ class Softmax(Op):
 @dataclass(frozen=True)
 class ArgMax(Op):
     """Over the channels."""
+
+    keepdim: bool = field(default=False, compare=False)
+    rounds = False
+
+    def output_rank(self, input_rank: int) -> int:
+        return 3 + self.keepdim
 
     def _output_shape(self, shape: Shape) -> Shape:
         return 1, *shape[1:]
@@ -295,6 +371,7 @@ class MatMul(Dense):
 @dataclass(frozen=True)
 class Constant(Op):
     shape: Shape
+    has_range = True
 
     def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
         return (self.shape,)
@@ -305,15 +382,16 @@ class LeakyTable(Op):
     """A LeakyReLU that looks each output up."""
 
     slope: float
+    has_range = True
 
 
 @dataclass(frozen=True)
-class Copy(Op):
+class Copy(Move):
     passes_zero_point: bool = False
 
 
 @dataclass(frozen=True)
-class Reshape(Op):
+class Reshape(Move):
     shape: Shape
 
     def _output_shape(self, shape: Shape) -> Shape:
@@ -322,7 +400,7 @@ class Reshape(Op):
 
 
 @dataclass(frozen=True)
-class Transpose(Op):
+class Transpose(Move):
     dimensions: tuple[int, ...]
     """Of its input."""
     order: tuple[int, ...]
@@ -333,7 +411,7 @@ class Transpose(Op):
 
 
 @dataclass(frozen=True)
-class Part(Op):
+class Part(Move):
     """A range along one axis of the shape."""
 
     axis: int
@@ -349,7 +427,7 @@ class Part(Op):
 
 
 @dataclass(frozen=True)
-class Pad(Op):
+class Pad(Move):
     """With zeros."""
 
     borders: Borders
@@ -368,7 +446,18 @@ class Activate(Op):
 
 
 @dataclass(frozen=True)
-class Dropout(Op):
+class TrainingOnly(Move):
+    """It leaves its input as it is, except in training."""
+
+
+@dataclass(frozen=True)
+class Dropout(TrainingOnly):
+    share: float = 0.5
+    whole_channels: bool = False
+
+
+@dataclass(frozen=True)
+class Detach(TrainingOnly):
     pass
 
 
@@ -388,14 +477,11 @@ class Unsupported(Opaque):
 
     problem: str
     fix: str
+    flat: bool = False
+
+    def output_rank(self, input_rank: int) -> int:
+        return 2 if self.flat else 4
 
 
 def is_eltwise(op: Op, kind: str) -> bool:
     return isinstance(op, Eltwise) and op.kind == kind
-
-
-def accumulates(op: Op) -> bool:
-    """Whether the op has accumulators, and so an output stage and a range of its own."""
-    if isinstance(op, Pool | GlobalPool):
-        return op.kind == "average"
-    return isinstance(op, Weighted | Eltwise | Concat)

@@ -6,37 +6,43 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qemu_tidl.engine.device_model import DeviceModel, ModelsBySize
+from qemu_tidl.engine.fixed_tensor import FixedTensor
+from qemu_tidl.engine.node import NO_SOURCE, Builder, Node, Symbol
+from qemu_tidl.engine.source import Affine, Source, lookup
+from qemu_tidl.engine.state import LayerState
+from qemu_tidl.engine.uncompiled import uncompiled
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.forms import Form
 from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.nn.boundary import Input
 from qemu_tidl.nn.carrier import Carrier
-from qemu_tidl.nn.fixed_tensor import FixedTensor
-from qemu_tidl.nn.folding import Affine, Source
-from qemu_tidl.nn.stage import Stage
-from qemu_tidl.nn.tape import active_tape
-from qemu_tidl.nn.uncompiled import uncompiled
-from qemu_tidl.targets.base import Span, Target
+from qemu_tidl.nn.tape import active_tape, run_alone
+from qemu_tidl.targets.base import Target
 
 
 class DeviceModule(nn.Module):
-    """A module that runs as one or a few device layers.
+    """A module that stands for one or a few device layers, which `expand` adds to a graph.
 
     It goes first among a class's bases, and passes torch's constructor arguments on to the torch module behind
-    it. Given tensors it returns real values; given `FixedTensor`s, as in a prepared model, it returns those.
+    it. Called with tensors it returns real values; called with `FixedTensor`s, it returns those.
     """
 
     __signature__: inspect.Signature
 
     ranged = True
     """Whether its output has a range of its own."""
+    returns_tuple = False
 
     # What is merged into it: set by the merged forms, and by `qt.prepare`.
-    steps: tuple[Affine, ...] = ()
+    affines: tuple[Affine, ...] = ()
     activation = Activation.NONE
     merged_pool: ops.Pool | None = None
     sources: tuple[str, ...] = ()
+
+    revision = 0
+    """It counts the changes after which its layers may be other ones."""
 
     def __init_subclass__(cls) -> None:
         """Show torch's signature in `help` and in editors, in place of `*args, **kwargs`."""
@@ -49,20 +55,43 @@ class DeviceModule(nn.Module):
     def __init__(self, *args: Any, target: Target | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.name, self.target = type(self).__name__, target
-        self.stage = Stage(self.ranged, kwargs.get("device"))
+        self.stage = LayerState(self.ranged, kwargs.get("device"))
         self.input: Input | None = Input(target=target, device=kwargs.get("device"))
-        self._helpers: dict[str, Stage] = {}
+        self._helpers: dict[str, LayerState] = {}
+        self._models = ModelsBySize()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        before = getattr(self, name, self)
+        is_same = before is value or (isinstance(value, str) and before == value)
+        if not (is_same or name == "training" or (isinstance(before, Tensor) and isinstance(value, Tensor))):
+            vars(self)["revision"] = self.revision + 1
+        super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        self.revision += 1
 
     @uncompiled
     def forward(self, *inputs: Any) -> Any:
         if len(inputs) == 1 and isinstance(inputs[0], list | tuple):
             inputs = tuple(inputs[0])
-        if isinstance(inputs[0], FixedTensor):
-            return self.compute(*inputs)
-        result = self.compute(*map(self._fixed, inputs))
-        return Carrier.of(result) if isinstance(result, FixedTensor) else tuple(map(Carrier.of, result))
+        fixed = inputs if isinstance(inputs[0], FixedTensor) else [*map(self._fixed, inputs)]
+        # A replica, as DataParallel makes them, shares this module's attributes and has other parameters.
+        version, sizes = (id(self), self.revision, fixed[0].target), tuple((x.frame_shape, x.rank) for x in fixed)
+        outputs: list[Any] = run_alone(
+            self._models.get(version, sizes, lambda: self.alone(fixed[0].target, sizes)), fixed
+        )
+        outputs = outputs if fixed is inputs else [*map(Carrier.of, outputs)]
+        return tuple(outputs) if self.returns_tuple or len(outputs) > 1 else outputs[0]
 
-    def compute(self, *inputs: Any) -> Any:
+    def alone(self, target: Target, sizes: Sequence[tuple[ops.Shape, int]]) -> DeviceModel:
+        """Its layers as a model of their own, given each input's shape and rank."""
+        builder = Builder(target)
+        result = self.expand(*(builder.enter(*size) for size in sizes))
+        return DeviceModel(target, builder.nodes, [x.data_id for x in (result if type(result) is tuple else [result])])
+
+    def expand(self, *inputs: Any) -> Any:
+        """Add its layers to the graph that the input symbols belong to, and return its output symbol or symbols."""
         raise NotImplementedError
 
     def _fixed(self, x: Tensor) -> FixedTensor:
@@ -87,37 +116,32 @@ class DeviceModule(nn.Module):
     def _layer(self, op: ops.Op) -> Layer:
         return Layer(self.name, op, activation=self.activation, pool=self.merged_pool, sources=self.sources)
 
-    def _helper(
-        self, role: str, op: ops.Op, inputs: Sequence[FixedTensor], source: Source, span: Span | None = None
-    ) -> FixedTensor:
-        """Run a layer that needs no state, since its range follows its input's."""
-        stage = self._helpers.get(role) or self._helpers.setdefault(role, Stage(ranged=False))
-        stage.training = self.training
-        # ReLU keeps an unsigned tensor unsigned, and so keeps its eighth bit.
-        keeps_sign = (span[0] < 0 if span else inputs[0].format.signed) or not isinstance(op, ops.Conv | ops.Scale)
-        activation = (
-            Activation.PRELU if source.slope is not None else Activation.NONE if keeps_sign else Activation.RELU
-        )
-        return stage.run(Layer(f"{self.name}.{role}", op, activation=activation), inputs, source, span)[0]
+    def _own_source(self) -> Source:
+        return Source(lookup(self, "weight"), lookup(self, "bias"), self.affines)
 
-    def run_form(self, form: Form, own: int, x: FixedTensor, sources: Mapping[int, Source]) -> FixedTensor:
+    def _add(
+        self, layer: Layer, inputs: Sequence[Symbol], source: Source = NO_SOURCE, state: LayerState | None = None
+    ) -> list[Symbol]:
+        """A layer with the module's own range, unless another state is given."""
+        return inputs[0].builder.add(Node(layer, state or self.stage, source, self), inputs)
+
+    def _add_helper(
+        self, role: str, op: ops.Op, inputs: Sequence[Symbol], source: Source = NO_SOURCE, gain: float = 1.0
+    ) -> Symbol:
+        """A layer without a range: its output covers `gain` times what its inputs do."""
+        state = self._helpers.get(role) or self._helpers.setdefault(role, LayerState(ranged=False).eval())
+        layer = Layer(f"{self.name}.{role}", op, activation=Activation.PRELU if source.slope else Activation.NONE)
+        return inputs[0].builder.add(Node(layer, state, source, self, gain), inputs)[0]
+
+    def add_form(self, form: Form, own: int, x: Symbol, sources: Mapping[int, Source]) -> Symbol:
         """The piece at index `own` is the module's own layer, with its range. `sources` go by index too."""
         for index, (op, _, gain) in enumerate(form):
-            source = sources.get(index, Source())
+            source = sources.get(index, NO_SOURCE)
             if index == own:
-                (x,) = self.stage.run(self._layer(op), [x], source)
+                (x,) = self._add(self._layer(op), [x], source)
             else:
-                span = None if gain == 1 else (gain * x.format.span[0], gain * x.format.span[1])
-                x = self._helper(f"part{index}", op, [x], source, span)
+                x = self._add_helper(f"part{index}", op, [x], source, gain)
         return x
-
-    def _converted(self, op: ops.Op, inputs: Sequence[FixedTensor]) -> list[FixedTensor]:
-        """The inputs, each requantized first if the device cannot join it as it is."""
-        spans = inputs[0].target.conversions(op, [x.format for x in inputs])
-        return [
-            x if span is None else self._helper(f"convert{index}", ops.Scale(x.frame_shape[0]), [x], Source(), span)
-            for index, (x, span) in enumerate(zip(inputs, spans, strict=True))
-        ]
 
     def _refuse(self, problem: str, fix: str) -> "Refusal":
         return Refusal(self.name, problem, fix)

@@ -1,25 +1,24 @@
 """What a drop-in layer returns: real values that still know the integers behind them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from qemu_tidl.engine.device_model import DeviceModel
+from qemu_tidl.engine.fixed_tensor import FixedTensor
+from qemu_tidl.engine.node import Builder, Node
 from qemu_tidl.fixed.sums import centred
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
 from qemu_tidl.graph.window import Pair, Window
-from qemu_tidl.nn.fixed_tensor import FixedTensor
-from qemu_tidl.nn.schedule import perform
-from qemu_tidl.nn.stage import Stage
 from qemu_tidl.nn.tape import active_tape
+from qemu_tidl.runtime.operations import dropped, move
 
 RESHAPES = {"flatten", "view", "reshape", "squeeze"}
-DROPOUTS = {"dropout": F.dropout, "dropout2d": F.dropout2d}
 
 
 class Carrier(Tensor):
@@ -70,36 +69,33 @@ class Carrier(Tensor):
 
 
 def _kept_on_device(name: str, x: FixedTensor, func: Callable[..., Any], args: Any, kwargs: Any) -> FixedTensor | None:
-    if name in DROPOUTS:
-        return dropped(x, DROPOUTS[name], *args, **kwargs)
+    if name in ("dropout", "dropout2d"):
+        return _dropped(x, name == "dropout2d", *args, **kwargs)
     if name in RESHAPES and not x.is_index and not any(isinstance(arg, torch.dtype) for arg in args):
         shape = func(torch.empty(x.shape, device="meta"), *args, **kwargs).shape
-        return flattened(x, name) if shape == (x.shape[0], x.shape[1:].numel()) else None
+        is_flat = shape == (x.shape[0], x.shape[1:].numel())
+        return None if not is_flat else x if x.rank == 2 else _moved(Layer(name, ops.Flatten()), x)
     if name == "max_pool2d" and x.rank == 4 and (window := max_pool_window(*args, **kwargs)):
-        return _stateless(Layer(name, ops.Pool("max", window)), x)
+        return _moved(Layer(name, ops.Pool("max", window)), x)
     return None
 
 
-def _stateless(layer: Layer, x: FixedTensor) -> FixedTensor:
-    return Stage(ranged=False).train(x.values.requires_grad).run(layer, [x])[0]
+def _moved(layer: Layer, x: FixedTensor) -> FixedTensor:
+    """Through a layer that keeps its input's format, and so needs no plan."""
+    builder = Builder(x.target)
+    (output,) = builder.add(Node(layer), [builder.enter(x.frame_shape, x.rank)])
+    if tape := active_tape.get():
+        return tape.run(DeviceModel(x.target, builder.nodes, [output.data_id]), {0: x})[0]
+    return replace(x, values=move(layer.op, x.values, x.format.low)[0], rank=output.rank)
 
 
-def flattened(x: FixedTensor, name: str) -> FixedTensor:
-    return x if x.rank == 2 else _stateless(Layer(name, ops.Flatten()), x)
-
-
-def dropped(
-    x: FixedTensor, dropout: Callable[..., Tensor], p: float = 0.5, training: bool = True, inplace: bool = False
+def _dropped(
+    x: FixedTensor, whole_channels: bool, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> FixedTensor:
-    """Dropout is no layer on the device."""
     if not (training and p) or active_tape.get():
         return x
-    format = x.format
-
-    def drop(inputs: Sequence[Tensor]) -> list[Tensor]:
-        return [dropout(centred(inputs[0], format), p) + format.zero_point]
-
-    return replace(x, values=perform(drop, [x.values], [x.frame_shape], state=None)[0], whole=False)
+    values = dropped(ops.Dropout(p, whole_channels), centred(x.values, x.format))
+    return replace(x, values=values + x.format.zero_point, whole=False)
 
 
 def pair(value: Any) -> Pair:

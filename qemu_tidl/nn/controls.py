@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from qemu_tidl.nn.stage import Stage
+from qemu_tidl.engine.state import LayerState
 
 
 def freeze(model: nn.Module, *, batch_norm: bool = True, ranges: bool = True) -> None:
@@ -11,7 +11,7 @@ def freeze(model: nn.Module, *, batch_norm: bool = True, ranges: bool = True) ->
     With both frozen, a training step's forward pass is the device's.
     """
     for module in model.modules():
-        if isinstance(module, Stage):
+        if isinstance(module, LayerState):
             module.frozen = ranges
         elif isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.frozen = batch_norm  # type: ignore[assignment]

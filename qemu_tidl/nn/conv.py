@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qemu_tidl.engine.node import Symbol
+from qemu_tidl.engine.source import Norm, Source, Transform, lookup
+from qemu_tidl.engine.state import LayerState
 from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.arrays import swap_channel_axes
 from qemu_tidl.graph import forms, ops
@@ -15,9 +18,6 @@ from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.graph.window import Borders, Pair, Window
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.carrier import pair
-from qemu_tidl.nn.fixed_tensor import FixedTensor
-from qemu_tidl.nn.folding import Norm, Source, Transform
-from qemu_tidl.nn.stage import Stage
 from qemu_tidl.targets.base import Target
 
 UPSAMPLING_WINDOW = Window((4, 4), (2, 2), (1, 1))
@@ -47,11 +47,11 @@ class Conv2d(DeviceModule, nn.Conv2d):
             raise self._refuse("its padding is uneven and its kernel dilated", "Pad both sides alike")
         self.op = even.op
 
-    def compute(self, x: FixedTensor) -> FixedTensor:
-        return _convolved(self, self._unpadded, self._borders, x, Source(self.weight, self.bias, self.steps))
+    def expand(self, x: Symbol) -> Symbol:
+        return _convolved(self, self._unpadded, self._borders, x, self._own_source())
 
 
-def _convolved(module: DeviceModule, op: ops.Conv, borders: Borders, x: FixedTensor, source: Source) -> FixedTensor:
+def _convolved(module: DeviceModule, op: ops.Conv, borders: Borders, x: Symbol, source: Source) -> Symbol:
     """In a form that the target has. If it has none, `prepare` and `export` refuse the evenly padded one."""
     form, even = _conv_form(x.target, op, borders, x.frame_shape)
     taps = form[0].taps
@@ -60,7 +60,7 @@ def _convolved(module: DeviceModule, op: ops.Conv, borders: Borders, x: FixedTen
     if taps != even.taps:
         a, b, c, d = (new - old for new, old in zip(taps, even.taps, strict=True))
         source = replace(source, upgrade=partial(spread, taps=(a, b, c, d)))
-    return module.run_form(form, 0, x, {0: source})
+    return module.add_form(form, 0, x, {0: source})
 
 
 @lru_cache(maxsize=4096)
@@ -86,7 +86,7 @@ class ConvTranspose2d(DeviceModule, nn.ConvTranspose2d):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.bare = Stage(device=kwargs.get("device"))
+        self.bare = LayerState(device=kwargs.get("device"))
 
     def forward(self, input: Any, output_size: list[int] | None = None) -> Any:
         result = super().forward(input)
@@ -104,24 +104,26 @@ class ConvTranspose2d(DeviceModule, nn.ConvTranspose2d):
         window = Window((kernel[0] + below, kernel[1] + beside), stride, padding, dilation)
         return ops.Deconv(self.in_channels, self.out_channels, window, self.groups)
 
-    def compute(self, x: FixedTensor) -> FixedTensor:
+    def expand(self, x: Symbol) -> Symbol:
         op, (below, beside), shape = self.op, pair(self.output_padding), x.frame_shape
-        source = Source(self.weight, arrange=partial(_deconv_weight, groups=self.groups, taps=(0, beside, 0, below)))
+        source = Source(
+            lookup(self, "weight"), arrange=partial(_deconv_weight, groups=self.groups, taps=(0, beside, 0, below))
+        )
         if not x.target.supports(op, shape):
             if x.target.supports(replace(op, groups=1), shape):
                 op, source = replace(op, groups=1), _ungrouped(source, op.groups)
             elif op.window.dilation == (1, 1) and (result := self._as_convolution(x, op)) is not None:
                 return result
-        has_extras = self.bias is not None or bool(self.steps) or self.activation is not Activation.NONE
+        has_extras = self.bias is not None or bool(self.affines) or self.activation is not Activation.NONE
         if not x.target.needs_tail(op, has_extras):
-            return self.stage.run(self._layer(op), [x], replace(source, bias=self.bias, steps=self.steps))[0]
-        bare = self.bare.run(Layer(self.name, op, sources=self.sources[:1]), [x], source)
+            return self._add(self._layer(op), [x], replace(source, bias=lookup(self, "bias"), affines=self.affines))[0]
+        bare = self._add(Layer(self.name, op, sources=self.sources[:1]), [x], source, self.bare)
         tail = Layer(
             f"{self.name}.scale", ops.Scale(self.out_channels), activation=self.activation, sources=self.sources
         )
-        return self.stage.run(tail, bare, Source(None, self.bias, self.steps))[0]
+        return self._add(tail, bare, replace(self._own_source(), weight=None))[0]
 
-    def _as_convolution(self, x: FixedTensor, op: ops.Deconv) -> FixedTensor | None:
+    def _as_convolution(self, x: Symbol, op: ops.Deconv) -> Symbol | None:
         """None if the target has no such convolution either."""
         (rows, columns), window = pair(self.kernel_size), op.window
         top, left = rows - 1 - window.padding[0], columns - 1 - window.padding[1]
@@ -138,8 +140,8 @@ class ConvTranspose2d(DeviceModule, nn.ConvTranspose2d):
             source = Source(arrange=partial(only_taps, rows=(1, 2), columns=(1, 2)))
             if not x.target.supports(spacing, x.frame_shape):
                 spacing, source = replace(spacing, groups=1), Source(arrange=_spacing_between_channels)
-            x = self._helper("spread", spacing, [x], source)
-        source = Source(self.weight, self.bias, self.steps, arrange=partial(_flipped_weight, groups=self.groups))
+            x = self._add_helper("spread", spacing, [x], source)
+        source = replace(self._own_source(), arrange=partial(_flipped_weight, groups=self.groups))
         return _convolved(self, conv, borders, x, source)
 
 
@@ -182,7 +184,7 @@ class _WithBatchNorm(DeviceModule):
         self.bn = nn.BatchNorm2d(
             self.out_channels, eps, momentum, device=kwargs.get("device"), dtype=kwargs.get("dtype")
         )
-        self.steps = (Norm(self.bn, self, "bn"),)
+        self.affines = (Norm(self.bn, self, "bn"),)
 
 
 class ConvReLU2d(Conv2d):

@@ -2,19 +2,18 @@
 
 from typing import Any
 
+from qemu_tidl.engine.node import Symbol
+from qemu_tidl.engine.state import LayerState
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.nn.base import DeviceModule
-from qemu_tidl.nn.fixed_tensor import FixedTensor
-from qemu_tidl.nn.folding import Source
-from qemu_tidl.nn.stage import Stage
 
 
 class Elementwise(DeviceModule):
     op: ops.Eltwise
 
-    def compute(self, *inputs: FixedTensor) -> FixedTensor:
-        return self.stage.run(self._layer(self.op), self._converted(self.op, inputs))[0]
+    def expand(self, *inputs: Symbol) -> Symbol:
+        return self._add(self._layer(self.op), inputs)[0]
 
 
 class Add(Elementwise):
@@ -42,16 +41,14 @@ class Multiply(Elementwise):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.bare = Stage()
+        self.bare = LayerState()
 
-    def compute(self, *inputs: FixedTensor) -> FixedTensor:
+    def expand(self, *inputs: Symbol) -> Symbol:
         if not inputs[0].target.needs_tail(self.op, self.activation is not Activation.NONE):
-            return super().compute(*inputs)
-        bare = self.bare.run(Layer(self.name, self.op, sources=self.sources[:1]), self._converted(self.op, inputs))
+            return super().expand(*inputs)
+        bare = self._add(Layer(self.name, self.op, sources=self.sources[:1]), inputs, state=self.bare)
         scale = ops.Scale(bare[0].frame_shape[0])
-        return self.stage.run(
-            Layer(f"{self.name}.scale", scale, activation=self.activation, sources=self.sources), bare
-        )[0]
+        return self._add(Layer(f"{self.name}.scale", scale, activation=self.activation, sources=self.sources), bare)[0]
 
 
 class Concat(DeviceModule):
@@ -61,14 +58,13 @@ class Concat(DeviceModule):
         super().__init__(**kwargs)
         self.dim = dim
 
-    def compute(self, *inputs: FixedTensor) -> FixedTensor:
+    def expand(self, *inputs: Symbol) -> Symbol:
         rank = inputs[0].rank
         if self.dim % rank == 0:
             raise self._refuse("it joins along the batch", "The device runs one frame at a time: join channels")
         op = ops.Concat(2 if rank == 2 else self.dim % rank - 1)
-        parts, most = self._converted(op, inputs), inputs[0].target.most_joined
+        parts, most = list(inputs), inputs[0].target.most_joined
         while len(parts) > most:
             first, parts = parts[: int(most)], parts[int(most) :]
-            lows, highs = zip(*(x.format.span for x in first), strict=True)
-            parts.insert(0, self._helper(f"part{len(parts)}", op, first, Source(), (min(lows), max(highs))))
-        return self.stage.run(self._layer(op), parts)[0]
+            parts.insert(0, self._add_helper(f"part{len(parts)}", op, first))
+        return self._add(self._layer(op), parts)[0]

@@ -6,28 +6,25 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qemu_tidl.engine.node import Symbol
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation
 from qemu_tidl.graph.window import Window
 from qemu_tidl.nn.base import DeviceModule
-from qemu_tidl.nn.fixed_tensor import FixedTensor
-from qemu_tidl.nn.folding import Source
 
 
 class Linear(DeviceModule, nn.Linear):
     """`torch.nn.Linear` as the device's inner product, on inputs of N x features."""
 
-    def compute(self, x: FixedTensor) -> FixedTensor:
+    def expand(self, x: Symbol) -> Symbol:
         if x.rank != 2:
-            raise self._refuse(
-                f"it got {ops.shape_text(x.shape)}, and needs N x {self.in_features}", "Flatten its input"
-            )
+            raise self._refuse(f"it got {x}, and needs N x {self.in_features}", "Flatten its input")
         op: ops.Op = ops.Dense(self.in_features, self.out_features)
-        source = Source(self.weight, self.bias, self.steps)
+        source = self._own_source()
         if self.weight.numel() == 1 and not x.target.supports(op, x.frame_shape):
             op = ops.Conv(1, 1, Window((1, 3), padding=(0, 1)))
             source = replace(source, arrange=_between_zero_taps, upgrade=_between_zero_taps)
-        return self.stage.run(self._layer(op), [x], source)[0]
+        return self._add(self._layer(op), [x], source)[0]
 
 
 def _between_zero_taps(weight: Tensor) -> Tensor:
@@ -45,13 +42,13 @@ class Softmax(DeviceModule, nn.Softmax):
 
     ranged = False
 
-    def compute(self, x: FixedTensor) -> FixedTensor:
+    def expand(self, x: Symbol) -> Symbol:
         if x.rank != 2 or self.dim not in (None, 1, -1):
             raise self._refuse(
-                f"it got {ops.shape_text(x.shape)} with dim={self.dim}, and the device's SoftMax needs N x classes",
+                f"it got {x} with dim={self.dim}, and the device's SoftMax needs N x classes",
                 "Flatten its input, use argmax, or leave it on the host",
             )
-        return self.stage.run(self._layer(ops.Softmax()), [x])[0]
+        return self._add(self._layer(ops.Softmax()), [x])[0]
 
 
 class ArgMax(DeviceModule):
@@ -63,12 +60,10 @@ class ArgMax(DeviceModule):
         super().__init__(**kwargs)
         self.dim, self.keepdim = dim, keepdim
 
-    def compute(self, x: FixedTensor) -> FixedTensor:
+    def expand(self, x: Symbol) -> Symbol:
         if x.rank != 4 or self.dim not in (1, -3):
             raise self._refuse(
-                f"it got {ops.shape_text(x.shape)} with dim={self.dim}, and the device's is over a map's channels",
+                f"it got {x} with dim={self.dim}, and the device's is over a map's channels",
                 "Leave it on the host",
             )
-        (result,) = self.stage.run(self._layer(ops.ArgMax()), [x])
-        result.rank, result.is_index = 3 + self.keepdim, True
-        return result
+        return self._add(self._layer(ops.ArgMax(self.keepdim)), [x])[0]

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qemu_tidl.engine.node import Symbol
+from qemu_tidl.engine.source import Source
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph import forms, ops
 from qemu_tidl.graph.window import Pair, Window
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.carrier import max_pool_window, pair
 from qemu_tidl.nn.conv import only_taps
-from qemu_tidl.nn.fixed_tensor import FixedTensor
-from qemu_tidl.nn.folding import Source
 from qemu_tidl.targets.base import Target
 
 
@@ -28,14 +28,14 @@ class Pooling(DeviceModule):
         covers_all = window.kernel == size and window.padding == (0, 0)
         return ops.GlobalPool(self.kind) if covers_all else ops.Pool(self.kind, window)
 
-    def compute(self, x: FixedTensor) -> FixedTensor:
+    def expand(self, x: Symbol) -> Symbol:
         if x.rank != 4:
-            raise self._refuse(f"it got {ops.shape_text(x.shape)}, and needs N x C x H x W", "Pool before flattening")
+            raise self._refuse(f"it got {x}, and needs N x C x H x W", "Pool before flattening")
         form = _pool_form(x.target, self.op(x.frame_shape[1:]), x.frame_shape)
-        own = max((index for index, piece in enumerate(form) if ops.accumulates(piece.op)), default=len(form) - 1)
+        own = max((index for index, piece in enumerate(form) if piece.op.accumulates), default=len(form) - 1)
         convolutions = {index: piece for index, piece in enumerate(form) if isinstance(piece.op, ops.Conv)}
         sources = {index: Source(arrange=partial(_mean_kernel, piece)) for index, piece in convolutions.items()}
-        return self.run_form(form, own, x, sources)
+        return self.add_form(form, own, x, sources)
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,5 @@
-"""A model as the device sees it: the graph of one forward pass, with the stage behind each layer."""
+"""A user's model as the device sees it: its `DeviceModel`, and every tensor on one batch."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -10,61 +9,95 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from qemu_tidl.engine.deployed import deployed
+from qemu_tidl.engine.device_model import DeviceModel
+from qemu_tidl.engine.fixed_tensor import FixedTensor, refuse_non_finite
+from qemu_tidl.engine.node import Node
+from qemu_tidl.engine.state import LayerState
 from qemu_tidl.errors import TidlError
-from qemu_tidl.fixed.gradients import Mask
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph
 from qemu_tidl.nn.base import DeviceModule
-from qemu_tidl.nn.boundary import Input
 from qemu_tidl.nn.carrier import Carrier
-from qemu_tidl.nn.fixed_tensor import FixedTensor
-from qemu_tidl.nn.stage import Stage
-from qemu_tidl.nn.tape import Call, Tape, taping
+from qemu_tidl.nn.tape import Tape, taping
 from qemu_tidl.targets.base import Network, Target
 
 
 @dataclass(frozen=True)
 class Recording:
-    target: Target
-    graph: Graph
-    calls: tuple[Call, ...]
-    """One per layer of the graph."""
+    model: DeviceModel
     tensors: dict[int, FixedTensor]
-    inputs: dict[int, list[Input]]
-    """For each input of the graph, the stages that quantize it."""
+    """In float, unless it is what `exact` returned."""
     result: Any
-    """What the model returned."""
+    """What the user's model returned, in float."""
     entered: dict[int, int]
     """For each of the model's arguments that the device reads as it is, by position: its data id."""
     returned: dict[int, int]
     """The same for each leaf of `result` that is an output of the device."""
+    twins: Sequence[tuple[int, LayerState]] = ()
+    """An input that several drop-ins read has a state in each. These are the further ones, with its data id."""
+    stored: Network | None = None
+
+    @property
+    def target(self) -> Target:
+        return self.model.target
+
+    @property
+    def graph(self) -> Graph:
+        return self.model.graph
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return self.model.nodes
 
     @property
     def device(self) -> torch.device:
         return self.tensors[0].values.device
 
     @property
+    def network(self) -> Network:
+        """What the device stores. Only an exact recording has it."""
+        assert self.stored
+        return self.stored
+
+    @property
     def has_refusals(self) -> bool:
         return any(isinstance(layer.op, ops.Unsupported) for layer in self.graph.layers)
 
-    def stages(self) -> Iterator[tuple[Call, Stage]]:
-        """Every stage with its call. An input that several drop-ins read has a stage in each."""
-        for call in self.calls:
-            for stage in self.inputs.get(call.layer.outputs[0], [call.stage]):
-                yield call, stage
+    def states(self) -> Iterator[tuple[Node, LayerState]]:
+        """Every state that has a range, with its node."""
+        yield from ((node, node.state) for node in self.nodes if node.state.range is not None)
+        yield from ((self.nodes[data_id], state) for data_id, state in self.twins)
 
-    def specialize(self) -> None:
-        """Tell each stage how the target treats its layer, now that the neighbours are known."""
-        for call, stage in self.stages():
-            stage.target = self.target.for_layer(self.graph, call.layer)
-            readers = self.graph.consumers[call.layer.outputs[0]]
-            if call.stage.range is not None and readers and all(layer.op == ops.Eltwise("sum") for layer in readers):
-                call.stage.mask = Mask.BYTES
+    def placements(self) -> Iterator[tuple[Node, LayerState, Any]]:
+        """Every state whose layer may run alone, with the placement that the whole graph gives it."""
+        placements = self.target.placements(self.graph)
+        for node, placement in zip(self.nodes, placements, strict=True):
+            if node.layer.op.has_range and node.placement is None:
+                yield node, node.state, placement
+        yield from ((self.nodes[data_id], state, placements[data_id]) for data_id, state in self.twins)
 
-    @property
-    def network(self) -> Network:
-        """Only for a recording that was not made in float."""
-        return self.target.legalize(Network(self.target, self.graph, tuple(call.record for call in self.calls)))
+    def place(self) -> None:
+        """Tell the drop-ins about their neighbours."""
+        for _, state, placement in self.placements():
+            state.placement = placement
+
+    @torch.no_grad()
+    def exact(self) -> "Recording":
+        """The same batch in the device's integers, with the layers that the plan adds."""
+        inputs = {data_id: self.tensors[data_id] for data_id in self.graph.inputs}
+        for data_id, x in inputs.items():
+            refuse_non_finite(self.graph.tensor_name(data_id), x.values.aminmax())
+        exact = self.model.exact(self.device)
+        for data_id, state in self.twins:
+            twin = self.model.integer_layer(replace(self.nodes[data_id], state=state), [], self.device)
+            if twin.kernel.output != exact.formats[data_id]:
+                raise TidlError("Two layers quantize one input differently. Put one qt.nn.Input in front of both.")
+        values = exact.run({data_id: x.values for data_id, x in inputs.items()}, keep_all=True)
+        model = DeviceModel(self.target, exact.nodes, exact.graph.outputs)
+        tensors = {data_id: model.tensor(data_id, x, exact.formats[data_id], inputs) for data_id, x in values.items()}
+        returned = {index: exact.numbers[data_id] for index, data_id in self.returned.items()}
+        return replace(self, model=model, tensors=tensors, returned=returned, stored=exact.network)
 
 
 def as_arguments(example: Any) -> tuple[Tensor, ...]:
@@ -76,7 +109,10 @@ def as_arguments(example: Any) -> tuple[Tensor, ...]:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    return model.module if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
+    """Without what `torch.compile` and the parallel wrappers put around it."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(model.module)
+    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) else model
 
 
 @contextmanager
@@ -97,20 +133,22 @@ def without_tf32() -> AbstractContextManager[None]:
     return torch.backends.cudnn.flags(enabled=False)
 
 
-def record(model: nn.Module, arguments: Sequence[Tensor], in_float: bool = False) -> Recording:
-    """Run the model once in `eval()`, and keep the layers that its outputs depend on."""
+def record(model: nn.Module, arguments: Sequence[Tensor]) -> Recording:
+    """Run the model once, in float and in `eval()`. A prepared model has its graph; any other is run on a tape."""
     model = unwrapped(model)
     layers = {name: module for name, module in model.named_modules() if isinstance(module, DeviceModule)}
     if not layers:
         raise TidlError("The model has no device layers. Pass it through qt.prepare, or build it from qt.nn.")
-    for name, module in layers.items():
-        if not module.sources:
-            module.name = name or type(module).__name__
     device = next(model.buffers()).device
-    tape = Tape(in_float, arguments=[argument.to(device) for argument in arguments])
-    with taping(tape), evaluating(model):
-        result = model(*tape.arguments)
-    return _finished(tape, _outputs(tape, result), result)
+    arguments = [argument.to(device) for argument in arguments]
+    with evaluating(model):
+        if hasattr(type(model), "own_recording") and (recording := model.own_recording(arguments)):  # type: ignore[operator]
+            return recording
+        for name, module in layers.items():
+            if not module.sources:
+                module.name = name or type(module).__name__
+        with taping(tape := Tape(arguments)):
+            return _from_tape(tape, model(*arguments))
 
 
 def is_chaotic(model: nn.Module, arguments: Sequence[Tensor]) -> bool:
@@ -118,10 +156,30 @@ def is_chaotic(model: nn.Module, arguments: Sequence[Tensor]) -> bool:
 
     No two ways of computing such a model in float agree, so comparing them proves nothing.
     """
-    nudged = [argument.float() * (1 + 1e-6) for argument in arguments]
-    first, second = (record(model, inputs, in_float=True) for inputs in (arguments, nudged))
+    first, second = record(model, arguments), record(model, [argument.float() * (1 + 1e-6) for argument in arguments])
     pairs = [(first.tensors[i].values, second.tensors[i].values) for i in first.graph.outputs]
     return any((a - b).norm() > 1e-4 * a.norm() for a, b in pairs)
+
+
+def _from_tape(tape: Tape, result: Any) -> Recording:
+    # Each drop-in quantizes a raw argument itself, and the device does it once.
+    first = {id(real): data_id for data_id, real in reversed(tape.entries.items())}
+    twins = {data_id: first[id(real)] for data_id, real in tape.entries.items() if first[id(real)] != data_id}
+    order = {first[id(x)]: index for index, x in enumerate(tape.arguments) if id(x) in first}
+    nodes, outputs, numbers, _ = deployed(tape.nodes, _outputs(tape, result), order, twins)
+    targets = {tape.tensors[data_id].target for data_id in numbers}
+    if len(targets) > 1:
+        raise TidlError(f"The model's first layers are for different targets: {targets}. Give them all the same one.")
+    exits = {id(real): fixed for fixed, real in tape.exits}
+    leaves = (leaf.fixed if isinstance(leaf, Carrier) else exits.get(id(leaf)) for leaf in tree_leaves(result))
+    return Recording(
+        DeviceModel(targets.pop(), nodes, outputs),
+        dict(sorted({new: tape.tensors[old] for old, new in numbers.items()}.items())),
+        result,
+        {index: numbers[data_id] for data_id, index in order.items() if data_id in numbers},
+        {index: numbers[x.data_id] for index, x in enumerate(leaves) if x},
+        [(numbers[i], x.state) for x in tape.nodes if (i := x.layer.outputs[0]) in twins and i in numbers],
+    )
 
 
 def _outputs(tape: Tape, result: Any) -> list[int]:
@@ -133,85 +191,4 @@ def _outputs(tape: Tape, result: Any) -> list[int]:
             f"The model returns a tensor that {cause} computed in float, outside qt.nn. Use the qt.nn layer for "
             "it, pass the model through qt.prepare, or put qt.nn.Output in front of code meant for the host."
         )
-    return list(dict.fromkeys(fixed.data_id for fixed in [*(fixed for fixed, _ in tape.exits), *carried]))
-
-
-def _finished(tape: Tape, outputs: list[int], result: Any) -> Recording:
-    twins = _twin_inputs(tape)
-    calls = [_rewired(call, twins) for call in tape.calls if call.layer.outputs[0] not in twins]
-    outputs = [twins.get(data_id, data_id) for data_id in outputs]
-    calls = _with_flat_pools(_needed(calls, outputs), outputs)
-    position = {id(argument): index for index, argument in enumerate(tape.arguments)}
-    # Inputs come first, in the order of the model's arguments.
-    calls.sort(
-        key=lambda call: (
-            position.get(id(tape.entries.get(call.layer.outputs[0])), len(position)) + bool(call.layer.inputs)
-        )
-    )
-    numbers = {old: new for new, old in enumerate(data_id for call in calls for data_id in call.layer.outputs)}
-    calls = list(_uniquely_named([_rewired(call, numbers) for call in calls]))
-    targets = {tape.tensors[data_id].target for data_id in numbers}
-    if len(targets) > 1:
-        raise TidlError(f"The model's first layers are for different targets: {targets}. Give them all the same one.")
-    inputs: dict[int, list[Input]] = {}
-    for call in tape.calls:
-        data_id = twins.get(call.layer.outputs[0], call.layer.outputs[0])
-        if isinstance(call.stage, Input) and data_id in numbers:
-            inputs.setdefault(numbers[data_id], []).append(call.stage)
-    graph = Graph(tuple(call.layer for call in calls), tuple(numbers[data_id] for data_id in outputs))
-    entered = {position[id(x)]: numbers[old] for old, x in tape.entries.items() if id(x) in position and old in numbers}
-    exits = {id(real): fixed for fixed, real in tape.exits}
-    leaves = (leaf.fixed if isinstance(leaf, Carrier) else exits.get(id(leaf)) for leaf in tree_leaves(result))
-    returned = {index: numbers[twins.get(x.data_id, x.data_id)] for index, x in enumerate(leaves) if x}
-    tensors = {new: tape.tensors[old] for old, new in numbers.items()}
-    return Recording(targets.pop(), graph, tuple(calls), tensors, inputs, result, entered, returned)
-
-
-def _twin_inputs(tape: Tape) -> dict[int, int]:
-    """Each drop-in layer quantizes a raw argument itself, and the device does it once."""
-    first: dict[int, int] = {}
-    twins = {}
-    for data_id, real in tape.entries.items():
-        original = first.setdefault(id(real), data_id)
-        if original != data_id:
-            twins[data_id] = original
-            if tape.tensors[data_id].format != tape.tensors[original].format:
-                raise TidlError("Two layers quantize one input differently. Put one qt.nn.Input in front of both.")
-    return twins
-
-
-def _rewired(call: Call, numbers: dict[int, int]) -> Call:
-    inputs, outputs = (tuple(numbers.get(i, i) for i in ids) for ids in (call.layer.inputs, call.layer.outputs))
-    return replace(call, layer=replace(call.layer, inputs=inputs, outputs=outputs))
-
-
-def _needed(calls: list[Call], outputs: list[int]) -> list[Call]:
-    wanted, kept = set(outputs), []
-    for call in reversed(calls):
-        if wanted.intersection(call.layer.outputs):
-            wanted.update(call.layer.inputs)
-            kept.append(call)
-    return kept[::-1]
-
-
-def _with_flat_pools(calls: list[Call], outputs: list[int]) -> list[Call]:
-    """A global pool writes a flat tensor itself, as in TI's files, where only a Flatten reads it."""
-    graph = Graph(tuple(call.layer for call in calls), tuple(outputs))
-    merged, absorbed = [], set()
-    for call in calls:
-        layer, reader = call.layer, graph.sole_reader(call.layer.outputs[0])
-        if isinstance(layer.op, ops.GlobalPool) and reader and isinstance(reader.op, ops.Flatten):
-            absorbed.add(reader)
-            call = replace(call, layer=replace(layer, op=replace(layer.op, flat=True), outputs=reader.outputs))
-        if layer not in absorbed:
-            merged.append(call)
-    return merged
-
-
-def _uniquely_named(calls: list[Call]) -> Iterator[Call]:
-    seen: Counter[str] = Counter()
-    for call in calls:
-        name = call.layer.name
-        unique = f"{name}#{seen[name] + 1}" if seen[name] else name
-        seen[name] += 1
-        yield replace(call, layer=replace(call.layer, name=unique, sources=call.layer.sources or (name,)))
+    return [fixed.data_id for fixed in [*(fixed for fixed, _ in tape.exits), *carried]]

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
 from torch import nn
 
+from qemu_tidl.engine.node import Symbol
+from qemu_tidl.engine.source import Source
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.window import Pair, Window
 from qemu_tidl.nn.base import DeviceModule
-from qemu_tidl.nn.carrier import dropped, pair
+from qemu_tidl.nn.carrier import pair
 from qemu_tidl.nn.conv import UPSAMPLING_WINDOW, only_taps
-from qemu_tidl.nn.fixed_tensor import FixedTensor
-from qemu_tidl.nn.folding import Source
 
 _MOST_CROPPED_AT_ONCE = 6  # by a 7x7 kernel
 
@@ -21,23 +20,23 @@ _MOST_CROPPED_AT_ONCE = 6  # by a 7x7 kernel
 class Flatten(DeviceModule, nn.Flatten):
     ranged = False
 
-    def compute(self, x: FixedTensor) -> FixedTensor:
+    def expand(self, x: Symbol) -> Symbol:
         if self.start_dim % x.rank != 1 or self.end_dim % x.rank != x.rank - 1:
             raise self._refuse("the device flattens whole frames only", "Use start_dim=1 and end_dim=-1")
-        return x if x.rank == 2 else self.stage.run(self._layer(ops.Flatten()), [x])[0]
+        return x if x.rank == 2 else self._add(self._layer(ops.Flatten()), [x])[0]
 
 
 class Slice(DeviceModule):
     """`torch.split(x, channels, dim=1)`."""
 
-    ranged = False
+    ranged, returns_tuple = False, True
 
     def __init__(self, channels: Sequence[int], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.channels = tuple(channels)
 
-    def compute(self, x: FixedTensor) -> tuple[FixedTensor, ...]:
-        return tuple(self.stage.run(self._layer(ops.Slice(self.channels)), [x]))
+    def expand(self, x: Symbol) -> tuple[Symbol, ...]:
+        return tuple(self._add(self._layer(ops.Slice(self.channels)), [x]))
 
 
 class Crop(DeviceModule):
@@ -55,12 +54,12 @@ class Crop(DeviceModule):
     def op(self, size: Pair) -> ops.Crop:
         return ops.Crop(self.offset, self.size)
 
-    def compute(self, x: FixedTensor) -> FixedTensor:
+    def expand(self, x: Symbol) -> Symbol:
         op, channels = self.op(x.frame_shape[1:]), x.frame_shape[0]
         layer = self._layer(op)
         layer.output_shapes([x.frame_shape])
         if x.target.supports(op, x.frame_shape):
-            return self.stage.run(layer, [x])[0]
+            return self._add(layer, [x])[0]
         (top, left), count = op.offset, 0
         while x.frame_shape[1:] != op.size:
             rows, columns = (
@@ -69,7 +68,7 @@ class Crop(DeviceModule):
             row, column = min(top, rows), min(left, columns)
             conv = ops.Conv(channels, channels, Window((rows + 1, columns + 1)), channels)
             tap = partial(only_taps, rows=(row, row + 1), columns=(column, column + 1))
-            x = self._helper(f"part{count}", conv, [x], Source(arrange=tap))
+            x = self._add_helper(f"part{count}", conv, [x], Source(arrange=tap))
             top, left, count = top - row, left - column, count + 1
         return x
 
@@ -92,15 +91,15 @@ class Upsample(DeviceModule, nn.Upsample):
             raise self._refuse(f"no device resizes in mode '{self.mode}'", "Use 'nearest'")
         return ops.Resize("bilinear" if self.mode == "bilinear" else "nearest", int(factor))
 
-    def compute(self, x: FixedTensor) -> FixedTensor:
+    def expand(self, x: Symbol) -> Symbol:
         op, channels = self.op(x.frame_shape[1:]), x.frame_shape[0]
         if op.factor > 1 and (
             x.target.supports(op, x.frame_shape) or op.mode != "nearest" or op.factor.bit_count() != 1
         ):
-            return self.stage.run(self._layer(op), [x])[0]
+            return self._add(self._layer(op), [x])[0]
         doubling = ops.Deconv(channels, channels, UPSAMPLING_WINDOW, channels)
         for count in range(op.factor.bit_length() - 1):
-            x = self._helper(
+            x = self._add_helper(
                 f"double{count}", doubling, [x], Source(arrange=partial(only_taps, rows=(1, 3), columns=(1, 3)))
             )
         return x
@@ -109,12 +108,12 @@ class Upsample(DeviceModule, nn.Upsample):
 class Dropout(DeviceModule, nn.Dropout):
     ranged = False
 
-    def compute(self, x: FixedTensor) -> FixedTensor:
-        return dropped(x, F.dropout, self.p, self.training)
+    def expand(self, x: Symbol) -> Symbol:
+        return self._add(self._layer(ops.Dropout(self.p)), [x])[0] if self.p else x
 
 
 class Dropout2d(DeviceModule, nn.Dropout2d):
     ranged = False
 
-    def compute(self, x: FixedTensor) -> FixedTensor:
-        return dropped(x, F.dropout2d, self.p, self.training)
+    def expand(self, x: Symbol) -> Symbol:
+        return self._add(self._layer(ops.Dropout(self.p, whole_channels=True)), [x])[0] if self.p else x

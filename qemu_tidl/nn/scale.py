@@ -6,32 +6,32 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qemu_tidl.engine.node import Symbol
+from qemu_tidl.engine.source import Norm, Source
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation
 from qemu_tidl.nn.base import DeviceModule
-from qemu_tidl.nn.fixed_tensor import FixedTensor
-from qemu_tidl.nn.folding import Norm, Source
 
 
 class Scale(DeviceModule):
-    """Any chain of per-channel affine steps, then an activation."""
+    """Any chain of per-channel affines, then an activation."""
 
     merged_slope: Callable[[], Tensor | float] | None = None
 
     def slope(self) -> Tensor | float | None:
         return self.merged_slope() if self.merged_slope else None
 
-    def compute(self, x: FixedTensor) -> FixedTensor:
-        op, slope = ops.Scale(self._channels() or x.frame_shape[0]), self.slope()
-        if slope is None or x.target.merges_slope or not (self.steps or self.stage.is_adjusted):
-            return self.stage.run(self._layer(op), [x], Source(steps=self.steps, slope=slope))[0]
-        scaled = self.stage.run(replace(self._layer(op), activation=Activation.NONE), [x], Source(steps=self.steps))
-        return self._helper("slope", op, scaled, Source(slope=slope))
+    def expand(self, x: Symbol) -> Symbol:
+        op, slope = ops.Scale(self._channels() or x.frame_shape[0]), None if self.slope() is None else self.slope
+        if slope is None or x.target.merges_slope or not (self.affines or self.stage.is_adjusted):
+            return self._add(self._layer(op), [x], Source(affines=self.affines, slope=slope))[0]
+        scaled = self._add(replace(self._layer(op), activation=Activation.NONE), [x], Source(affines=self.affines))
+        return self._add_helper("slope", op, scaled, Source(slope=slope))
 
     def _channels(self) -> int | None:
         """How many channels its parameters are for, if they say."""
         slope = self.slope()
-        counts = [step.module.num_features for step in self.steps if isinstance(step, Norm)]
+        counts = [affine.module.num_features for affine in self.affines if isinstance(affine, Norm)]
         return counts[0] if counts else len(slope) if isinstance(slope, Tensor) and len(slope) > 1 else None
 
 
@@ -40,7 +40,7 @@ class BatchNorm2d(Scale, nn.BatchNorm2d):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.steps = (Norm(self),)
+        self.affines = (Norm(self),)
 
 
 class BnReLU2d(BatchNorm2d):

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qemu_tidl.fixed.arrays import beside, swap_channel_axes
-from qemu_tidl.fixed.gradients import straight_through
+from qemu_tidl.fixed.arrays import swap_channel_axes
+from qemu_tidl.fixed.gradients import Number, rounded_, straight_through
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.graph.window import Pair, Window
@@ -54,7 +54,8 @@ def combine(op: ops.Op, inputs: Sequence[Tensor], gains: Sequence[Any]) -> Tenso
     match op:
         case ops.Eltwise(kind="sum"):
             x = torch.broadcast_tensors(*inputs)[0] if op.broadcasts else x
-            return (x * gains[0]).add_(inputs[1], alpha=gains[1])
+            sums, is_number = x * gains[0], not isinstance(gains[1], Tensor)
+            return sums.add_(inputs[1], alpha=gains[1]) if is_number else sums + inputs[1] * gains[1]
         case ops.Eltwise(kind="max"):
             return torch.maximum(x * gains[0], inputs[1] * gains[1])
         case ops.Eltwise():
@@ -62,7 +63,7 @@ def combine(op: ops.Op, inputs: Sequence[Tensor], gains: Sequence[Any]) -> Tenso
         case ops.Concat():
             return torch.cat([part * gain for part, gain in zip(inputs, gains, strict=True)], op.axis + 1)
         case ops.Pool():
-            return window_sums(x, op.window) * beside(gains[0], x)
+            return window_sums(x, op.window) * torch.as_tensor(gains[0]).to(x)
     assert isinstance(op, ops.GlobalPool)
     return _pooled_shape(op, x.sum((2, 3))) * gains[0]
 
@@ -72,11 +73,19 @@ def window_sums(x: Tensor, window: Window) -> Tensor:
     return F.avg_pool2d(F.pad(x, borders) if any(borders) else x, window.kernel, window.stride, divisor_override=1)
 
 
+def merged_average(pool: ops.Pool | None, levels: Tensor) -> Tensor:
+    """A layer's output behind its merged pool, if that is an average."""
+    if pool is None or pool.kind != "average":
+        return levels
+    total, share = window_sums(levels.float(), pool.window), 1 / (pool.window.kernel[0] * pool.window.kernel[1])
+    return straight_through(rounded_(total, share), total, share)
+
+
 def max_pool(x: Tensor, window: Window, lowest: float = -torch.inf) -> Tensor:
     """`lowest` is the value of a window that holds only padding."""
     height, width = window.output_size(size_of(x))
     borders = window.borders(size_of(x))
-    if x.requires_grad or (x.is_floating_point() and x.device.type != "cpu"):
+    if x.requires_grad or torch.compiler.is_compiling() or (x.is_floating_point() and x.device.type != "cpu"):
         regular = window.rounding != "caffe" and not window.centred and window.is_even
         if regular and all(2 * pad <= size for pad, size in zip(window.padding, window.kernel, strict=True)):
             return F.max_pool2d(x, window.kernel, window.stride, window.padding, ceil_mode=window.rounding == "ceil")
@@ -107,7 +116,9 @@ def move(op: ops.Op, x: Tensor, lowest: float = -torch.inf) -> tuple[Tensor, ...
             return (straight_through(blend.detach().floor(), blend),)
         case ops.ArgMax():
             return (argmax(x),)
-        case ops.Copy():
+        case ops.Detach():
+            return (x.detach(),)
+        case ops.Copy() | ops.Dropout():
             return (x,)
         case ops.Reshape():
             return (x.reshape(-1, *op.shape),)
@@ -120,6 +131,19 @@ def move(op: ops.Op, x: Tensor, lowest: float = -torch.inf) -> tuple[Tensor, ...
             return (F.pad(x, op.borders),)
     assert isinstance(op, ops.Flatten)
     return (x.reshape(len(x), 1, 1, -1),)
+
+
+def dropped(op: ops.Dropout, x: Tensor) -> Tensor:
+    """As in training. A flat tensor's channels lie along its width."""
+    return F.dropout2d(x, op.share) if op.whole_channels and x.shape[1:3] != (1, 1) else F.dropout(x, op.share)
+
+
+def softmax_levels(x: Tensor, input_step: Number, top: Number) -> Tensor:
+    """For each frame, its probabilities as shares of `top`, rounded down."""
+    logits = x.flatten(1).double()
+    odds = ((logits - logits.detach().amax(1, keepdim=True)) * input_step).exp()
+    levels = odds * top / odds.sum(1, keepdim=True)
+    return straight_through(levels.detach().floor(), levels).float()
 
 
 def argmax(x: Tensor, last_wins: bool = False) -> Tensor:
@@ -166,7 +190,7 @@ def run_in_float(layer: Layer, parameters: Parameters, inputs: Sequence[Tensor])
             return (F.interpolate(inputs[0], scale_factor=factor, mode="bilinear"),)
         case ops.Unsupported(shapes=shapes):
             return tuple(inputs[0].new_zeros(len(inputs[0]), *shape) for shape in shapes)
-        case op if not ops.accumulates(op):
+        case op if not op.accumulates:
             return move(op, inputs[0])
     return (merged_pool_in_float(layer, activate(layer, parameters, float_sums(layer, parameters, inputs))),)
 

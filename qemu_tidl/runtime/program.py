@@ -1,6 +1,6 @@
 """A quantized network, ready to run frames as the device does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,15 +17,15 @@ from qemu_tidl.fixed.sums import without_autocast
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
 from qemu_tidl.runtime.frames import quantized
-from qemu_tidl.runtime.step import Step
+from qemu_tidl.runtime.integer_layer import CPU, IntegerLayer
 from qemu_tidl.runtime.trace import Trace, TracedTensor
-from qemu_tidl.targets.base import History, Network
+from qemu_tidl.targets.base import History, Network, Operand, Record, operands_of
 from qemu_tidl.targets.folder import read_network
 
 Frame = Any
 """An integer array of C x H x W; for a network with several inputs, a list of them in order."""
 
-_CPU = torch.device("cpu")
+_Ran = tuple[IntegerLayer, Tensor | None]
 
 
 class Program:
@@ -33,18 +33,17 @@ class Program:
         self.network, self.graph = network, network.graph
 
     @cached_property
-    def _steps(self) -> list[Step]:
+    def _layers(self) -> list[IntegerLayer]:
         network = self.network
-        return [Step(layer, kernel, network.operands(layer, network.formats)) for layer, kernel in network]
+        return [IntegerLayer(layer, kernel, network.operands(layer, network.formats)) for layer, kernel in network]
 
     def run(self, frame: Frame) -> Trace:
         """Run one frame with the stored ranges, as a device runs its first."""
         with torch.inference_mode():
-            values = self._inputs(frame)
-            for step in self._steps:
-                if step.layer.inputs:
-                    outputs = step([values[data_id] for data_id in step.layer.inputs])
-                    values.update(zip(step.layer.outputs, outputs, strict=True))
+            entering = self._inputs(frame)
+            values = self.graph.walk(
+                self._layers, lambda x, inputs: x(inputs) if inputs else [entering[x.layer.outputs[0]]]
+            )
             return self._trace(values, self.network.formats, {})
 
     def quantize(self, real: Any) -> Frame:
@@ -57,9 +56,9 @@ class Program:
 
     def run_layer(self, layer: Layer, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """One layer's outputs on inputs of the caller's choice, such as a device's own dumps."""
-        step = self._steps[self.graph.layers.index(layer)]
+        bound = self._layers[self.graph.layers.index(layer)]
         with torch.inference_mode():
-            return [_array(output, step.kernel.output) for output in step([_tensor(x) for x in inputs])]
+            return [_array(output, bound.kernel.output) for output in bound([_tensor(x) for x in inputs])]
 
     def stream(self, history: History | None = None) -> "Stream":
         """Run frames in sequence. `History(20, 5, 0)` is TI's default; without one the ranges stay frozen."""
@@ -67,31 +66,41 @@ class Program:
 
     def calibrate(self, frame: Frame) -> "Program":
         """A program whose ranges are those of this frame's accumulators, as TI's import tool stores them."""
-        network, target = self.network, self.network.target
-        formats: dict[int, Format] = {}
-        records, steps = [], []
-        with torch.inference_mode(), without_autocast(_CPU):
-            values = self._inputs(frame)
-            for layer, record in zip(self.graph.layers, network.records, strict=True):
-                operands, inputs = (network.operands(layer, formats), [values[data_id] for data_id in layer.inputs])
-                probe = None
-                with blame(f"layer '{layer.name}'"):
-                    if ops.accumulates(layer.op):
-                        record = target.calibrated(layer, operands, record, None)
-                        probe = Step(layer, target.kernel(layer, operands, record), operands)
-                        sums = probe.accumulate(inputs, wide=True)
-                        record = target.calibrated(layer, operands, record, probe.extremes(sums))
-                    weights = probe.weights if probe else None
-                    step = Step(layer, target.kernel(layer, operands, record), operands, weights=weights)
-                if layer.inputs:
-                    outputs = (step.finish(sums),) if ops.accumulates(layer.op) else step(inputs)
-                    values.update(zip(layer.outputs, outputs, strict=True))
-                formats.update(dict.fromkeys(layer.outputs, step.kernel.output))
-                records.append(record)
-                steps.append(step)
-        program = Program(replace(network, records=tuple(records)))
-        program._steps = steps  # their weights are prepared already
+        target, records, layers = self.network.target, [], []
+
+        def run_layer(item: tuple[Layer, Record], operands: list[Operand], inputs: list[Tensor]) -> _Ran:
+            (layer, record), weights, sums = item, None, None
+            with blame(f"layer '{layer.name}'"):
+                if layer.op.accumulates:
+                    record = target.calibrated(layer, operands, record, None)
+                    probe = IntegerLayer(layer, target.kernel(layer, operands, record), operands)
+                    weights, sums = probe.weights, probe.accumulate(inputs, wide=True)
+                    record = target.calibrated(layer, operands, record, probe.extremes(sums))
+                layers.append(IntegerLayer(layer, target.kernel(layer, operands, record), operands, weights=weights))
+            records.append(record)
+            return layers[-1], sums
+
+        self._run_with_new_formats(frame, zip(self.graph.layers, self.network.records, strict=True), run_layer)
+        program = Program(replace(self.network, records=tuple(records)))
+        program._layers = layers  # their weights are prepared already
         return program
+
+    def _run_with_new_formats(
+        self, frame: Frame, items: Iterable[Any], bind: Callable[[Any, list[Operand], list[Tensor]], _Ran]
+    ) -> tuple[dict[int, Tensor], dict[int, Format]]:
+        """`bind` gives each item's layer for inputs of these formats, and its accumulators if it has any."""
+
+        def visit(pair: tuple[Layer, Any], given: list[tuple[Tensor, Format]]) -> list[tuple[Tensor, Format]]:
+            (layer, item), inputs = pair, [x for x, _ in given]
+            bound, sums = bind(item, operands_of(self.graph, layer, [format for _, format in given]), inputs)
+            if sums is not None:
+                return [(bound.finish(sums), bound.kernel.output)]
+            return [(x, bound.kernel.output) for x in (bound(inputs) if inputs else [entering[layer.outputs[0]]])]
+
+        with torch.inference_mode(), without_autocast(CPU):
+            entering = self._inputs(frame)
+            found = self.graph.walk(zip(self.graph.layers, items, strict=True), visit)
+        return {i: values for i, (values, _) in found.items()}, {i: format for i, (_, format) in found.items()}
 
     def save(self, *paths: PathLike) -> None:
         """Write the network's files: for `eve`, the net file and then the parameter file."""
@@ -151,32 +160,26 @@ class Stream:
         return replace(self.program.network, records=tuple(self._records))
 
     def run(self, frame: Frame) -> Trace:
-        network, moving = self.program.network, self.history != History()
-        formats: dict[int, Format] = {}
+        program, target, moving = self.program, self.program.network.target, self.history != History()
         saturated, records = {}, list(self._records)
-        with torch.inference_mode(), without_autocast(_CPU):
-            values = self.program._inputs(frame)
-            for index, step in enumerate(self.program._steps):
-                layer = step.layer
-                if moving:
-                    operands = network.operands(layer, formats)
-                    kernel = network.target.kernel(layer, operands, records[index])
-                    step = Step(layer, kernel, operands, weights=step.weights)
-                inputs = [values[data_id] for data_id in layer.inputs]
-                if ops.accumulates(layer.op):
-                    sums = step.accumulate(inputs, wide=moving)
-                    seen = step.extremes(sums)
-                    saturated[layer.outputs[0]] = step.count_saturated(sums, seen)
-                    if moving:
-                        records[index] = network.target.after_frame(
-                            layer, records[index], seen, self.history, self.frames_seen
-                        )
-                    values[layer.outputs[0]] = step.finish(sums)
-                elif inputs:
-                    values.update(zip(layer.outputs, step(inputs), strict=True))
-                formats.update(dict.fromkeys(layer.outputs, step.kernel.output))
-            self._records, self.frames_seen = records, self.frames_seen + 1
-            return self.program._trace(values, formats, dict.fromkeys(values, 0) | saturated)
+
+        def run_layer(index: int, operands: list[Operand], inputs: list[Tensor]) -> _Ran:
+            bound, layer = program._layers[index], program.graph.layers[index]
+            if moving:
+                bound = IntegerLayer(
+                    layer, target.kernel(layer, operands, records[index]), operands, weights=bound.weights
+                )
+            if not layer.op.accumulates:
+                return bound, None
+            seen = bound.extremes(sums := bound.accumulate(inputs, wide=moving))
+            saturated[layer.outputs[0]] = bound.count_saturated(sums, seen)
+            if moving:
+                records[index] = target.after_frame(layer, records[index], seen, self.history, self.frames_seen)
+            return bound, sums
+
+        values, formats = program._run_with_new_formats(frame, range(len(records)), run_layer)
+        self._records, self.frames_seen = records, self.frames_seen + 1
+        return program._trace(values, formats, dict.fromkeys(values, 0) | saturated)
 
 
 def load(net: PathLike, params: PathLike | None = None, *, soc: str | None = None) -> Program:

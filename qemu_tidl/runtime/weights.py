@@ -1,47 +1,28 @@
 """Picks the kernel that sums a layer's products."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from qemu_tidl.fixed.byte_sums import ByteSum, byte_sum
+from qemu_tidl.cpu.byte_sums import ByteSum, byte_sum
+from qemu_tidl.cpu.geometry import Geometry, evened, geometry_of
+from qemu_tidl.cpu.packed_sums import PackedSum, packed_sum
 from qemu_tidl.fixed.format import Format
-from qemu_tidl.fixed.packed_sums import PackedSum, packed_sum
-from qemu_tidl.fixed.sums import FloatSum, Geometry
+from qemu_tidl.fixed.sums import FloatSum
 from qemu_tidl.graph import ops
 from qemu_tidl.runtime.operations import linear
 
-Op = TypeVar("Op", bound=ops.Op)
-
 _LARGE_DENSE = 1 << 18  # weights; below this, reading them as float32 costs less than the int8 kernel's call
-
-
-def geometry_of(op: ops.Op) -> Geometry | None:
-    """For a convolution that a kernel can take, once it is evened."""
-    if not isinstance(op, ops.Conv) or op.window.centred:
-        return None
-    return Geometry(op.window.stride, op.window.padding, op.window.dilation, op.groups)
-
-
-def evened(op: Op, zero_point: int) -> tuple[Op, Callable[[Tensor], Tensor]]:
-    """The op with its padding alike on both sides, as the kernels need it, and what adds the rest to its input."""
-    if not isinstance(op, ops.Conv) or op.window.is_even:
-        return op, lambda x: x
-    window, borders = op.window.evened()
-    return replace(op, window=window), partial(F.pad, pad=borders, value=zero_point)
 
 
 class Weights:
     """A layer's integer weights, prepared once for the fastest kernel that is exact on this machine."""
 
-    def __init__(self, op: ops.Op, weight: Any, format: Format) -> None:
+    def __init__(self, op: ops.Op, weight: Any, format: Format, device: torch.device | None = None) -> None:
         (self._op, self.padded), self._format = evened(op, format.zero_point), format
-        self._weight = torch.as_tensor(weight, dtype=torch.float32)
+        self._weight = torch.as_tensor(weight, dtype=torch.float32, device=device)
 
     @cached_property
     def in_bytes(self) -> ByteSum | None:

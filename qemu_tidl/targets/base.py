@@ -6,23 +6,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.fixed.arrays import Array as Array
-from qemu_tidl.fixed.arrays import extremes
 from qemu_tidl.fixed.format import Format
+from qemu_tidl.fixed.grid import Grid
 from qemu_tidl.fixed.rounding import clamp, round_shift
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 Record = Any
 """What a target stores for one layer: a frozen dataclass that only that target reads."""
+
+Placement = Any
+"""What a layer's place in its graph decides about its arithmetic. Only its target reads it."""
 
 ONNX_FILE = "model.onnx"
 
@@ -44,7 +44,17 @@ class Evidence(IntEnum):
 class Parameters(NamedTuple):
     """A layer's float parameters with BatchNorm folded in. The weight has the op's `weight_shape`."""
 
-    weight: "Tensor | None" = None
+    weight: Array = None
+    bias: Array = None
+    slope: Array = None
+
+
+class Statistics(NamedTuple):
+    """All that a plan knows of a layer's parameters: NumPy arrays of one value per output channel."""
+
+    lowest: Array = None
+    highest: Array = None
+    """The extremes of each channel's weights."""
     bias: Array = None
     slope: Array = None
 
@@ -52,6 +62,11 @@ class Parameters(NamedTuple):
 class Operand(NamedTuple):
     format: Format
     shape: ops.Shape
+
+
+def operands_of(graph: Graph, layer: Layer, formats: Sequence[Format]) -> list[Operand]:
+    """From the formats of the layer's inputs."""
+    return [Operand(format, graph.shapes[data_id]) for format, data_id in zip(formats, layer.inputs, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -117,6 +132,17 @@ class Kernel:
         return int(self.shift.max() if isinstance(self.shift, np.ndarray) else self.shift) + self.output.bits
 
 
+class LayerPlan(NamedTuple):
+    """A layer's scales. They fit the weights that they were chosen for, and serve similar ones."""
+
+    kernel: Kernel
+    """Without its weight."""
+    grid: Grid | None = None
+    """For its weight."""
+    notes: Any = None
+    """What `Target.encode` needs besides."""
+
+
 @dataclass(frozen=True)
 class Finding:
     """An `error` cannot run on the device; a `warning` runs, at a risk or a cost."""
@@ -129,6 +155,13 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.layer}: {self.problem}. {self.fix}."
+
+
+def unlisted(op: ops.Op, listed: Sequence[type[ops.Op]]) -> str | None:
+    """Why a target that has the `listed` kinds of op cannot take this one. Neither target is known to broadcast."""
+    if getattr(op, "broadcasts", False):
+        return f"qemu_tidl has no {op} that broadcasts for this device"
+    return None if type(op) in (*listed, ops.Unsupported) else f"qemu_tidl has no {op} for this device"
 
 
 def refuse_errors(findings: Sequence[Finding]) -> None:
@@ -207,21 +240,21 @@ class Target(ABC):
         """Every place where the network's integers lose accuracy or leave the known ground."""
         return []
 
-    def for_layer(self, graph: Graph, layer: Layer) -> "Target":
-        """The target as it applies to one layer, for devices whose arithmetic depends on the neighbours."""
-        return self
+    # Its arithmetic, all in NumPy.
 
-    # Its arithmetic.
-
-    def summarize(self, parameters: Parameters) -> list[Array]:
-        """The statistics that `quantize` needs on the host: here each parameter's minimum and maximum."""
-        return [extreme for values in parameters if values is not None for extreme in extremes(values)]
+    def placements(self, graph: Graph) -> Sequence[Placement]:
+        """One per layer. None means that the layer's neighbours change nothing."""
+        return [None] * len(graph.layers)
 
     @abstractmethod
-    def quantize(
-        self, layer: Layer, inputs: Sequence[Operand], parameters: Parameters, summary: np.ndarray, span: Span | None
-    ) -> Record:
-        """What the device stores for a layer whose output covers `span`. It reads no tensor's values back."""
+    def plan(
+        self, layer: Layer, placement: Placement, inputs: Sequence[Operand], statistics: Statistics, span: Span | None
+    ) -> LayerPlan:
+        """The scales for a layer whose output covers `span`."""
+
+    @abstractmethod
+    def encode(self, plan: LayerPlan, weight: np.ndarray | None) -> Record:
+        """What the device stores for a layer with this plan and this float weight."""
 
     @abstractmethod
     def kernel(self, layer: Layer, inputs: Sequence[Operand], record: Record) -> Kernel:
@@ -290,7 +323,7 @@ class Network:
         return self.file_names.get(data_id) or self.graph.tensor_name(data_id)
 
     def operands(self, layer: Layer, formats: dict[int, Format]) -> list[Operand]:
-        return [Operand(formats[data_id], self.graph.shapes[data_id]) for data_id in layer.inputs]
+        return operands_of(self.graph, layer, [formats[data_id] for data_id in layer.inputs])
 
     def input_kernel(self, data_id: int) -> Kernel:
         """Known even before the network is calibrated."""
@@ -339,12 +372,15 @@ class Network:
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
         """Each layer's kernel on the first frame."""
-        formats: dict[int, Format] = {}
         kernels = []
-        for layer, record in zip(self.graph.layers, self.records, strict=True):
+
+        def visit(item: tuple[Layer, Record], formats: list[Format]) -> list[Format]:
+            layer, record = item
             with blame(f"layer '{layer.name}'"):
-                kernels.append(self.target.kernel(layer, self.operands(layer, formats), record))
-            formats.update(dict.fromkeys(layer.outputs, kernels[-1].output))
+                kernels.append(self.target.kernel(layer, operands_of(self.graph, layer, formats), record))
+            return [kernels[-1].output] * len(layer.outputs)
+
+        self.graph.walk(zip(self.graph.layers, self.records, strict=True), visit)
         return tuple(kernels)
 
     def __iter__(self) -> Iterator[tuple[Layer, Kernel]]:
@@ -357,8 +393,4 @@ class Network:
     @cached_property
     def evidence(self) -> dict[int, Evidence]:
         """For each tensor, the weakest rule that it has passed through."""
-        weakest: dict[int, Evidence] = {}
-        for layer, kernel in self:
-            level = min([kernel.evidence, *(weakest[data_id] for data_id in layer.inputs)])
-            weakest.update(dict.fromkeys(layer.outputs, level))
-        return weakest
+        return self.graph.walk(self, lambda item, inputs: [min([item[1].evidence, *inputs])] * len(item[0].outputs))

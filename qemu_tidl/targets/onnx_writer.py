@@ -11,25 +11,23 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from qemu_tidl.fixed.arrays import Array, on_host, swap_channel_axes
+from qemu_tidl.fixed.arrays import Array, swap_channel_axes
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.graph.window import Pair, Window
 from qemu_tidl.targets.base import Parameters
 
 
-def to_onnx(
-    graph: Graph, parameters: Sequence[Parameters], ranks: dict[int, int], names: dict[int, str]
-) -> onnx.ModelProto:
-    """`ranks` gives the number of axes that each tensor has in the user's model, and `names` its name in the file."""
-    return _Writer(graph, ranks, names).model(parameters)
+def to_onnx(graph: Graph, parameters: Sequence[Parameters], names: dict[int, str]) -> onnx.ModelProto:
+    """`names` gives each tensor's name in the file."""
+    return _Writer(graph, names).model(parameters)
 
 
 class _Writer:
     """Each layer becomes a run of nodes, of which only the last writes a tensor that the file declares."""
 
-    def __init__(self, graph: Graph, ranks: dict[int, int], names: dict[int, str]) -> None:
-        self.graph, self.ranks, self.names = graph, ranks, names
+    def __init__(self, graph: Graph, names: dict[int, str]) -> None:
+        self.graph, self.ranks, self.names = graph, graph.ranks, names
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[TensorProto] = []
 
@@ -58,7 +56,7 @@ class _Writer:
         return helper.make_tensor_value_info(self.names[data_id], kind, self._dimensions(data_id))
 
     def _constant(self, layer: Layer, role: str, values: Array) -> str:
-        self.initializers.append(numpy_helper.from_array(on_host(values), f"{layer.name}:{role}"))
+        self.initializers.append(numpy_helper.from_array(values, f"{layer.name}:{role}"))
         return self.initializers[-1].name
 
     def _node(self, layer: Layer, kind: str, inputs: Sequence[str], **attributes: Any) -> str:

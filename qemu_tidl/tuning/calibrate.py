@@ -6,17 +6,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from qemu_tidl.engine.state import LayerState
 from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.sums import without_autocast
-from qemu_tidl.nn.boundary import Input
 from qemu_tidl.nn.recording import Recording, evaluating, record
-from qemu_tidl.nn.stage import Stage
 from qemu_tidl.progress import progress_bar
 from qemu_tidl.tuning.equalization import equalize
 from qemu_tidl.tuning.refinement import reaching_outputs, refine
 from qemu_tidl.tuning.samples import chunks
 from qemu_tidl.tuning.sensitivity import score_tensors, sensitivities
-from qemu_tidl.tuning.survey import Survey, stages_of
+from qemu_tidl.tuning.survey import Survey
 
 METHODS = ("equalization", "clipping", "rounding", "bias")
 Model = TypeVar("Model", bound=nn.Module)
@@ -55,39 +54,39 @@ def calibrate(
         frames, entering = survey.frames()
         step = -(-frames[0].numel() // _SENSITIVITY_VALUES)
         few = [argument[::step] for argument in frames]
-        in_float = record(model, few, in_float=True)
-        in_float.specialize()
+        in_float = record(model, few)
+        in_float.place()
         _start_afresh(model, in_float, survey)
         if not methods or len(frames[0]) < _FEWEST_FRAMES:
             return model
         with without_autocast(in_float.device):
-            exact = record(model, few)
-            if "equalization" in methods and any(call.source.weight is not None for call in in_float.calls):
+            exact = in_float.exact()
+            if "equalization" in methods and any(node.source.weight for node in in_float.nodes):
                 plain_error = _score_error(exact, in_float)
-                kernels = {call.layer.name: call.kernel for call in exact.calls if call.kernel}
+                kernels = {x.layer.name: x.kernel for x in in_float.model.exact(in_float.device).layers}
                 _set_ranges(in_float, survey, equalize(in_float, kernels, survey, sensitivities(in_float)))
                 # Its estimate knows nothing of a device's other limits, such as a small bias.
-                if _score_error(exact := record(model, few), in_float) > _TOLERATED_LOSS * plain_error:
+                if _score_error(exact := in_float.exact(), in_float) > _TOLERATED_LOSS * plain_error:
                     _undo_gains(in_float, survey)
-                    exact = record(model, few)
+                    exact = in_float.exact()
             if set(methods) - {"equalization"}:
                 inputs = dict(zip(exact.graph.inputs, entering, strict=True))
-                refine(exact, progress_bar(exact.calls, "Correcting layers", progress), inputs, survey, methods)
+                refine(exact, progress_bar(exact.nodes, "Correcting layers", progress), inputs, survey, methods)
     return model
 
 
 def _start_afresh(model: nn.Module, in_float: Recording, survey: Survey) -> None:
-    for stage in model.modules():
-        if isinstance(stage, Stage):
-            stage.forget_calibration()
-            stage.input_gain = stage.output_gain = None
+    for state in model.modules():
+        if isinstance(state, LayerState):
+            state.forget_calibration()
+            state.input_gain = state.output_gain = None
     _set_ranges(in_float, survey, {})
 
 
 def _undo_gains(in_float: Recording, survey: Survey) -> None:
     """With ones, since the processes of a distributed run must end with the same buffers whatever their data."""
-    for _, stage in stages_of(in_float):
-        for gain in (stage.input_gain, stage.output_gain):
+    for _, state in in_float.states():
+        for gain in (state.input_gain, state.output_gain):
             if gain is not None:
                 gain.fill_(1)
     _set_ranges(in_float, survey, {})
@@ -100,20 +99,20 @@ def _score_error(exact: Recording, in_float: Recording) -> float:
 
 
 def _set_ranges(recording: Recording, survey: Survey, gains: dict[str, Tensor]) -> None:
-    spans: dict[Stage, tuple[float, float]] = {}
+    spans: dict[LayerState, tuple[float, float]] = {}
     scores = reaching_outputs(recording)
-    for call, stage in stages_of(recording):
-        if isinstance(stage, Input) and stage.fixed_range:
+    for node, state in recording.states():
+        if state.fixed_range:
             continue
-        extremes = survey.extremes[call.layer.name] * gains.get(call.layer.name, 1.0)
+        extremes = survey.extremes[node.layer.name] * gains.get(node.layer.name, 1.0)
         low, high = float(extremes.min()), float(extremes.max())
-        if survey.whole_inputs.get(call.layer.name) and high > 1:  # raw pixels enter as they are
+        if survey.whole_inputs.get(node.layer.name) and high > 1:  # raw pixels enter as they are
             low, high = next((span for span in _BYTES if span[0] <= low and high <= span[1]), (low, high))
-        if call.layer.inputs and call.layer.outputs[0] in scores:
-            lowest, highest = call.layer.activation.bounds
+        if node.layer.inputs and node.layer.outputs[0] in scores:
+            lowest, highest = node.layer.activation.bounds
             low, high = max(lowest, low * _HEADROOM), min(highest, high * _HEADROOM)
-        earlier = spans.get(stage, (low, high))
-        spans[stage] = min(low, earlier[0]), max(high, earlier[1])
-    for stage, span in spans.items():
-        assert stage.range is not None
-        stage.range.copy_(stage.range.new_tensor(span))
+        earlier = spans.get(state, (low, high))
+        spans[state] = min(low, earlier[0]), max(high, earlier[1])
+    for state, span in spans.items():
+        assert state.range is not None
+        state.range.copy_(state.range.new_tensor(span))

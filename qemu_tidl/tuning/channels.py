@@ -4,23 +4,24 @@ from collections import Counter
 
 import numpy as np
 
+from qemu_tidl.engine.node import Node
 from qemu_tidl.graph import ops
 from qemu_tidl.nn.recording import Recording
-from qemu_tidl.nn.tape import Call
+from qemu_tidl.targets.base import Target
 
 PINNED = 0
 """The class of the channels that must keep their scale."""
 
 
-def absorbs_gains(call: Call) -> bool:
+def absorbs_gains(target: Target, node: Node) -> bool:
     """Whether the layer has weights of the user's, as opposed to one that only copies values or applies a slope."""
-    is_bare_slope = call.source.slope is not None and call.stage.target and not call.stage.target.merges_slope
-    return isinstance(call.layer.op, ops.Weighted) and call.stage.range is not None and not is_bare_slope
+    is_bare_slope = node.source.slope is not None and not target.merges_slope
+    return isinstance(node.layer.op, ops.Weighted) and node.state.range is not None and not is_bare_slope
 
 
 def channel_classes(recording: Recording) -> dict[int, np.ndarray]:
     """For each tensor, the class of each channel. A layer with weights starts new classes; others pass them on."""
-    graph, uses = recording.graph, Counter(call.stage for call in recording.calls)
+    graph, uses = recording.graph, Counter(node.state for node in recording.nodes)
     parents = [PINNED]
     classes: dict[int, np.ndarray] = {}
 
@@ -34,13 +35,13 @@ def channel_classes(recording: Recording) -> dict[int, np.ndarray]:
             low, high = sorted((root(a), root(b)))
             parents[high] = low
 
-    for call in recording.calls:
-        layer, op = call.layer, call.layer.op
+    for node in recording.nodes:
+        layer, op = node.layer, node.layer.op
         inputs, shape = [classes[data_id] for data_id in layer.inputs], graph.shapes[layer.outputs[0]]
-        width = shape[2] if recording.tensors[layer.outputs[0]].rank == 2 else shape[0]
+        width = shape[2] if graph.ranks[layer.outputs[0]] == 2 else shape[0]
         if (
-            absorbs_gains(call)
-            and uses[call.stage] == 1
+            absorbs_gains(recording.target, node)
+            and uses[node.state] == 1
             and isinstance(op, ops.Weighted)
             and op.weight_shape[0] == width
         ):
@@ -52,7 +53,7 @@ def channel_classes(recording: Recording) -> dict[int, np.ndarray]:
             outputs = np.split(inputs[0], np.cumsum(op.channels)[:-1])
         elif isinstance(op, ops.Concat) and sum(map(len, inputs)) == width:
             outputs = [np.concatenate(inputs)]
-        elif _is_homogeneous(call):
+        elif op.passes_gains or (isinstance(op, ops.Weighted) and not absorbs_gains(recording.target, node)):
             join(inputs[0], inputs[-1])
             outputs = inputs[:1]
         else:
@@ -64,13 +65,3 @@ def channel_classes(recording: Recording) -> dict[int, np.ndarray]:
         join(classes[data_id], PINNED)
     roots = np.array([root(index) for index in range(len(parents))])
     return {data_id: roots[channels] for data_id, channels in classes.items()}
-
-
-def _is_homogeneous(call: Call) -> bool:
-    """Whether scaling a channel of all its inputs scales that channel of its output."""
-    op = call.layer.op
-    if isinstance(op, ops.Weighted):
-        return not absorbs_gains(call)
-    return isinstance(op, ops.Pool | ops.GlobalPool | ops.Crop | ops.Resize) or (
-        isinstance(op, ops.Eltwise) and op.kind != "product"
-    )

@@ -53,22 +53,22 @@ class _Term:
 def equalize(
     recording: Recording, kernels: dict[str, Kernel], survey: Survey, sensitivity: dict[str, Sensitivity]
 ) -> dict[str, Tensor]:
-    """Set the stages' gains, and return by layer name the gain on each output channel."""
+    """Set the states' gains, and return by layer name the gain on each output channel."""
     classes = {data_id: torch.from_numpy(channels) for data_id, channels in channel_classes(recording).items()}
     count = 1 + max(int(channels.max()) for channels in classes.values())
     if count == 1:
         return {}
     low, high = torch.full((count,), -_MAX_LOG_GAIN), torch.full((count,), _MAX_LOG_GAIN)
     terms = []
-    for call in recording.calls:
-        layer, outputs = call.layer, classes[call.layer.outputs[0]]
+    for node in recording.nodes:
+        layer, outputs = node.layer, classes[node.layer.outputs[0]]
         if layer.name not in sensitivity or layer.name not in survey.extremes:
             continue
         peaks, kernel = _likely_peaks(survey, layer.name), kernels[layer.name]
         weights = _log_floored(sensitivity[layer.name].gain.cpu())
         terms.append(_activation_term(kernel, peaks, outputs, weights))
-        if absorbs_gains(call) and len(outputs) == len(kernel.weight):
-            weight = call.stage.parameters_of(layer, call.source, recording.device).weight
+        if absorbs_gains(recording.target, node) and len(outputs) == len(kernel.weight):
+            weight = recording.model.parameters(recording.device, [node], corrected=True)[0].weight
             assert weight is not None
             energies = _log_floored(sensitivity[layer.name].energy.cpu())
             terms.append(
@@ -82,11 +82,11 @@ def equalize(
             low[outputs[room == 0]] = 0
     low[PINNED] = high[PINNED] = 0
     gains = _descend(terms, low, high).exp().to(recording.device)
-    for call in recording.calls:
-        if absorbs_gains(call):
-            inputs, outputs = classes[call.layer.inputs[0]], classes[call.layer.outputs[0]]
-            call.stage.input_gain = gains[inputs] if inputs.any() else None
-            call.stage.output_gain = gains[outputs] if outputs.any() else None
+    for node in recording.nodes:
+        if absorbs_gains(recording.target, node):
+            inputs, outputs = classes[node.layer.inputs[0]], classes[node.layer.outputs[0]]
+            node.state.input_gain = gains[inputs] if inputs.any() else None
+            node.state.output_gain = gains[outputs] if outputs.any() else None
     return {layer.name: gains[classes[layer.outputs[0]]] for layer in recording.graph.layers}
 
 
@@ -117,7 +117,7 @@ def _weight_term(
     groups = op.groups if isinstance(op, ops.Filter) else len(weight) if isinstance(op, ops.Scale) else 1
     inputs, energies = inputs.view(groups, -1), energies.view(groups, -1)
     taps = weight[0].numel() // inputs.shape[1]
-    levels = max(1.0, float(kernel.weight.abs().max()))
+    levels = max(1.0, float(abs(kernel.weight).max()))
     peaks = (weight.reshape(len(weight), -1, taps).abs().amax(2) / levels + 1e-20).log()
     peak_inputs = inputs.repeat_interleave(len(weight) // groups, 0)
     peak_outputs = outputs[:, None].expand_as(peaks)

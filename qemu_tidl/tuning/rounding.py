@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qemu_tidl.engine.fixed_tensor import FixedTensor
 from qemu_tidl.graph import ops
-from qemu_tidl.nn.fixed_tensor import FixedTensor
 from qemu_tidl.targets.base import Kernel
 
 _MAX_FAN_IN = 5000  # the covariance grows with its square
@@ -29,7 +29,7 @@ def weight_shift(op: ops.Op, weight: Tensor, kernel: Kernel, x: FixedTensor) -> 
     if patches.shape[2] > 16 * patches.shape[1]:  # with so few samples the covariance says too little
         return torch.zeros_like(weight)
     scale = torch.as_tensor(kernel.accumulator_scale * x.format.true_scale).to(weight).reshape(-1, 1)
-    wanted, nearest = weight.flatten(1) * scale, kernel.weight.flatten(1)
+    wanted, nearest = weight.flatten(1) * scale, torch.as_tensor(kernel.weight).to(weight).flatten(1)
     # The extremes define the grid, so they stay and nothing may pass them. Zeros stay for their speed.
     if len(scale) > 1:
         high = wanted.abs().amax(1, keepdim=True)

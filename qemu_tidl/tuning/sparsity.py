@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from qemu_tidl.engine.node import Node
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph import ops
 from qemu_tidl.nn.recording import as_arguments, record
-from qemu_tidl.nn.tape import Call
 
 
 def prune(model: nn.Module, sparsity: float, example: Any, *, layers: Sequence[str] | None = None) -> list[str]:
@@ -30,34 +30,34 @@ def prune(model: nn.Module, sparsity: float, example: Any, *, layers: Sequence[s
     """
     if not 0 <= sparsity < 1:
         raise TidlError(f"sparsity is {sparsity}; give the share of weights to zero, from 0 to below 1, such as 0.8.")
-    recording = record(model, [argument[:1] for argument in as_arguments(example)], in_float=True)
-    calls = _chosen(recording.calls, [layers] if isinstance(layers, str) else layers)
-    for call in calls:
+    recording = record(model, [argument[:1] for argument in as_arguments(example)])
+    nodes = _chosen(recording.nodes, [layers] if isinstance(layers, str) else layers)
+    for node in nodes:
         with torch.inference_mode(False), torch.no_grad():  # a mask made in inference mode could not be trained with
-            weight = call.source.fold(call.layer.op, recording.device).parameters().weight
+            weight = recording.model.float_parameters(recording.device, [node])[0].weight
             assert weight is not None
-            call.stage.keep = _largest(weight, call.stage.keep, sparsity)
-    return [call.layer.name for call in calls]
+            node.state.keep = _largest(weight, node.state.keep, sparsity)
+    return [node.layer.name for node in nodes]
 
 
-def _chosen(calls: Sequence[Call], names: Sequence[str] | None) -> list[Call]:
+def _chosen(nodes: Sequence[Node], names: Sequence[str] | None) -> list[Node]:
     # Layers that only copy or upsample values have weights too, but none of the user's.
     learned = [
-        call for call in calls if isinstance(call.layer.op, ops.Conv | ops.Dense) and call.source.weight is not None
+        node for node in nodes if isinstance(node.layer.op, ops.Conv | ops.Dense) and node.source.weight is not None
     ]
     if names is None:
-        chosen = [call for call in learned if isinstance(op := call.layer.op, ops.Conv) and not op.depthwise]
+        chosen = [node for node in learned if isinstance(op := node.layer.op, ops.Conv) and not op.depthwise]
         if not chosen:
             raise TidlError("The model has no convolution but depthwise ones. Name what to prune in layers=[...].")
         return chosen
     for name in names:
-        if not any(_is_inside(call, name) for call in learned):
+        if not any(_is_inside(node, name) for node in learned):
             raise TidlError(f"'{name}' holds no convolution or linear layer. Use a name from model.named_modules().")
-    return [call for call in learned if any(_is_inside(call, name) for name in names)]
+    return [node for node in learned if any(_is_inside(node, name) for name in names)]
 
 
-def _is_inside(call: Call, name: str) -> bool:
-    return any(f"{source}.".startswith(f"{name}.") for source in call.layer.sources)
+def _is_inside(node: Node, name: str) -> bool:
+    return any(f"{source}.".startswith(f"{name}.") for source in node.layer.sources)
 
 
 def _largest(weight: Tensor, kept_so_far: Tensor | None, sparsity: float) -> Tensor:

@@ -1,6 +1,6 @@
 """One pass of the float model over the sample data."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -8,8 +8,6 @@ from torch import Tensor, nn
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.nn.recording import Recording, record
-from qemu_tidl.nn.stage import Stage
-from qemu_tidl.nn.tape import Call
 from qemu_tidl.runtime.operations import run_in_float
 
 # The frames kept for the layer-by-layer methods: as many as fit this many values in the largest tensor.
@@ -19,11 +17,6 @@ _KEPT_VALUES = 3 << 25
 def by_channel(values: Tensor, rank: int) -> Tensor:
     """A view with the channels, or a flat tensor's features, on axis 1."""
     return values.transpose(1, 3) if rank == 2 else values
-
-
-def stages_of(recording: Recording) -> Iterator[tuple[Call, Stage]]:
-    """Every stage that has a range, with its call."""
-    return ((call, stage) for call, stage in recording.stages() if stage.range is not None)
 
 
 class Survey:
@@ -36,7 +29,7 @@ class Survey:
         self._kept: list[tuple[Tensor, ...]] = []
         self._stride = 1
         for index, chunk in enumerate(chunks):
-            recording = record(model, chunk, in_float=True)
+            recording = record(model, chunk)
             self._measure(recording)
             self._keep(index, chunk, recording)
 
@@ -56,11 +49,11 @@ class Survey:
 
     @torch.no_grad()
     def _measure(self, recording: Recording) -> None:
-        for call, _ in stages_of(recording):
-            layer, tensor = call.layer, recording.tensors[call.layer.outputs[0]]
+        for node, _ in recording.states():
+            layer, tensor = node.layer, recording.tensors[node.layer.outputs[0]]
             values = tensor.values
             if layer.pool:
-                parameters = call.stage.float_parameters(layer, call.source, values.device)
+                (parameters,) = recording.model.float_parameters(values.device, [node])
                 (values,) = run_in_float(
                     replace(layer, pool=None), parameters, [recording.tensors[layer.inputs[0]].values]
                 )

@@ -27,7 +27,7 @@ def with_moved_scales(tensors: Tensors, replayed: dict[int, ops.Op]) -> Tensors:
     vague = {i for i in replayed if causes.get(i) in _LIKE_A_SCALE | _LIKE_PARAMETERS | {Cause.CHANNEL}}
     for origin in (data_id for data_id, cause in causes.items() if cause is Cause.GAIN):
         behind = {i for i in replayed if origin in tensors[i].origins}
-        missed, accumulating = behind & vague, sum(ops.accumulates(replayed[i]) for i in behind)
+        missed, accumulating = behind & vague, sum(replayed[i].accumulates for i in behind)
         if len(missed) > 1:
             excused |= missed if 3 * len(missed) >= accumulating else set()
         elif 2 * len(missed) >= accumulating:

@@ -9,8 +9,8 @@ import torch
 
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
+from qemu_tidl.runtime.integer_layer import IntegerLayer
 from qemu_tidl.runtime.program import Program
-from qemu_tidl.runtime.step import Step
 from qemu_tidl.targets import Eve
 from qemu_tidl.targets.base import History, Kernel, Network, Operand
 from qemu_tidl.targets.eve.record import Codes, EveRecord
@@ -96,8 +96,8 @@ class Site:
         values = self._step()(self._tensors())[0][0].numpy() if self.values is None else self.values
         return values.astype(self.kernel.output.dtype)
 
-    def _step(self) -> Step:
-        return Step(self.layer, self.kernel, self.operands)
+    def _step(self) -> IntegerLayer:
+        return IntegerLayer(self.layer, self.kernel, self.operands)
 
     def _tensors(self) -> list[torch.Tensor]:
         return [torch.from_numpy(x.astype(np.float32))[None] for x in self.inputs]

@@ -20,15 +20,11 @@ def derive(job: Job) -> C7xRecord:
         return C7xRecord(job.given, Kernel(job.given.arrives, ties_away=True))
     if isinstance(job.op, ops.LeakyTable):
         return _table(job, job.op)
-    if has_range(job.op):
+    if job.op.has_range:
         return replace(multiplier_path.derive(job), multiplies=True) if job.role.multiplies else shift_path.derive(job)
     if isinstance(job.op, ops.ArgMax):
         return C7xRecord(job.given, Kernel(Format(1, False, job.bits), last_wins=job.given.last_wins))
     return C7xRecord(job.given, Kernel(job.inputs[0].format))
-
-
-def has_range(op: ops.Op) -> bool:
-    return ops.accumulates(op) or isinstance(op, ops.Input | ops.Constant | ops.LeakyTable)
 
 
 def _table(job: Job, op: ops.LeakyTable) -> C7xRecord:

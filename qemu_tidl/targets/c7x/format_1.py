@@ -16,7 +16,7 @@ from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.graph.window import Window
 from qemu_tidl.targets.base import ONNX_FILE, Network
 from qemu_tidl.targets.c7x import prototxt
-from qemu_tidl.targets.c7x.compiler import compile_graph, has_range
+from qemu_tidl.targets.c7x.compiler import compile_graph
 from qemu_tidl.targets.c7x.dumps import prototxt_layers
 from qemu_tidl.targets.c7x.naming import INTEGER_SIDE
 from qemu_tidl.targets.c7x.record import Coded, Given, Quantizer, Range, Role, f32
@@ -114,7 +114,7 @@ class _Reader:
         activation = Activation.NONE
         if (last := [main, *rest][-1]).op_type == "PRelu":
             given, activation = replace(given, slope=self.constants[last.input[1]].ravel()), Activation.PRELU
-        if has_range(op):
+        if op.has_range:
             given = replace(given, bounds=self._bounds(run, last.output[0]))
             if isinstance(op, ops.Weighted | ops.Eltwise) and given.range.clips and given.range.low == 0:
                 activation = Activation.RELU6 if abs(given.range.high - 6) < 1e-5 else Activation.RELU

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from qemu_tidl.fixed.arrays import beside, rounded_within_, rows, times_rows
+from qemu_tidl.fixed.arrays import times_rows
 from qemu_tidl.graph import ops
 from qemu_tidl.targets.base import Span
 from qemu_tidl.targets.c7x import multiplier_path, shift_path
@@ -27,8 +28,12 @@ _NUDGE = 1 + 2.0**-18
 _UNPINNED = Range(f32(-1), f32(1), clips=False)
 
 
-def arranged(job: Job, span: Span, ceiling: float) -> Job:
-    """From a job that holds the model's own parameters, to the one that the export describes.
+Changes = dict[str, Any]
+"""Fields of the weights' `Grid`."""
+
+
+def arranged(job: Job, span: Span, ceiling: float) -> tuple[Job, Changes]:
+    """From a job with the model's own bias and peaks, to the one that the export describes.
 
     `ceiling` is where the layer's activation cuts off.
     """
@@ -37,15 +42,22 @@ def arranged(job: Job, span: Span, ceiling: float) -> Job:
     if isinstance(job.op, ops.Input):
         bounds = _input_bounds(job, bounds)
     job = replace(job, given=replace(job.given, bounds=bounds))
-    if job.given.weight is None:
-        return job
+    if not isinstance(job.op, ops.Weighted):
+        return job, {}
     if job.role.multiplies:
-        return _snapped(job) if job.options.prequantized else job
+        return _snapped(job) if job.options.prequantized else (job, {})
     return _with_shift_parameters(job)
 
 
-def _with_shift_parameters(job: Job) -> Job:
-    return _with_room_for_bias(_off_the_edge(job)) if job.options.scale_type == 1 else _with_whole_bias_factor(job)
+def _with_shift_parameters(job: Job) -> tuple[Job, Changes]:
+    if job.options.scale_type != 1:
+        return _with_whole_bias_factor(job), {}
+    # A weight of exactly 2^n, as in a layer that only copies, would saturate. A hair more takes the next grid.
+    factor = _NUDGE if job.given.slope is None and math.frexp(job.peaks.weight.max())[0] == 0.5 else 1.0
+    job = replace(job, peaks=job.peaks._replace(weight=job.peaks.weight * f32(factor)))
+    if peak := _peak_with_room_for_bias(job):
+        job = replace(job, peaks=job.peaks._replace(weight=np.array([peak], f32)))
+    return job, {"factor": factor, "peak": peak}
 
 
 def _usable(job: Job, span: Span) -> Span:
@@ -61,7 +73,7 @@ def _usable(job: Job, span: Span) -> Span:
         least = max(least, min(_UNCOARSENED_SPAN, math.sqrt(steps[0])))
     if job.bits > job.role.bits and not job.role.multiplies:  # what a shift below 8 does there is not known
         if isinstance(job.op, ops.Weighted):  # whose grid may be coarser than its peak says: for its bias, or if zero
-            unpinned = _with_shift_parameters(replace(job, given=replace(job.given, bounds=_UNPINNED)))
+            unpinned, _ = _with_shift_parameters(replace(job, given=replace(job.given, bounds=_UNPINNED)))
             unit = steps[0] / float(shift_path.parameter_scales(unpinned)[0])
         is_product = isinstance(job.op, ops.Weighted) or job.op == ops.Eltwise("product")
         least = max(least, unit * 2.0 ** (16 if is_product else 8))
@@ -99,7 +111,7 @@ def _input_bounds(job: Job, bounds: Range) -> Range:
 def _shift_bounds(job: Job, low: float, high: float, ceiling: float) -> Range:
     """A Clip from zero or a symmetric one pins the output's scale. What takes no Clip only gets a range."""
     reach, signed = max(-low, high), low < 0
-    if isinstance(job.op, ops.Pool | ops.GlobalPool):
+    if isinstance(job.op, ops.Pooling):
         return _pool_bounds(job, reach)
     if isinstance(job.op, ops.Input) or job.given.slope is not None:
         return Range(f32(-reach), f32(reach), clips=False)
@@ -136,7 +148,7 @@ def _pool_bounds(job: Job, reach: float) -> Range:
     return Range(f32(-reach if source.signed else 0), f32(reach), clips=False)
 
 
-def _snapped(job: Job) -> Job:
+def _snapped(job: Job) -> tuple[Job, Changes]:
     """Weights on a grid whose gain is exactly a multiplier over a power of two, with ±127 in every channel.
 
     The compiler then finds the same grid, and its multiplier has no error.
@@ -152,27 +164,17 @@ def _snapped(job: Job) -> Job:
     )
     multiplier, shift = multiplier_path.fit(np.maximum(wanted, least))
     step = (np.ldexp(multiplier, -shift) * per_gain).astype(f32)
-    codes = rounded_within_(times_rows(given.weight, 1 / step), -127, 127)
-    if (is_faint := job.peaks.weight / step < 126.501).any():
-        first = codes[(slice(None), *[0] * (codes.ndim - 1))]
-        first += (127 - first) * beside(is_faint, first)
+    is_faint = job.peaks.weight / step < 126.501
+    changes = {"scale": 1 / step, "low": -127, "round_add": None, "faint": is_faint if is_faint.any() else None}
     bias = given.bias
     if bias is not None:
         bias_step = step / input_scale
-        bias = Coded(times_rows(bias, 1 / bias_step).round(), bias_step)
+        bias = Coded(times_rows(values_of(bias), 1 / bias_step).round(), bias_step)
     peaks = job.peaks._replace(weight=f32(127) * step)
-    return replace(job, given=Given(given.bounds, Coded(codes, step), bias), peaks=peaks, trust_codes=True)
+    return replace(job, given=Given(given.bounds, None, bias), peaks=peaks, step=step), changes
 
 
-def _off_the_edge(job: Job) -> Job:
-    """A weight of exactly 2^n, as in a layer that only copies, would saturate. A hair more takes the next grid."""
-    if job.given.slope is not None or math.frexp(job.peaks.weight.max())[0] != 0.5:
-        return job
-    peaks = job.peaks._replace(weight=job.peaks.weight * f32(_NUDGE))
-    return replace(job, given=replace(job.given, weight=values_of(job.given.weight) * _NUDGE), peaks=peaks)
-
-
-def _with_room_for_bias(job: Job) -> Job:
+def _peak_with_room_for_bias(job: Job) -> float | None:
     """The device adds at most what the largest weight makes of the largest input, and cuts a larger bias off.
 
     Only a coarser grid makes room, and the compiler takes that from the largest weight. So this stretches that one
@@ -180,20 +182,14 @@ def _with_room_for_bias(job: Job) -> Job:
     """
     peak = job.peaks.weight.max()
     if not isinstance(job.op, ops.Filter) or min(peak, job.peaks.bias) < shift_path.NEGLIGIBLE:
-        return job
+        return None
     top, weight_scale = 1 << job.bits - 1, shift_path.parameter_scales(job)[0]
     most = shift_path.bias_unit(job.bits, job.inputs[0].format.signed) * top
     excess = float(job.peaks.bias * weight_scale * job.scales[0]) / most
     if excess <= 1.05:
-        return job
+        return None
     halvings = min(math.ceil(math.log2(excess / 1.05)), _MOST_STRETCH)
-    stretched = f32(top / shift_path.fullest_scale(peak, job.bits, 1) * 2.0 ** (halvings - 1) * _NUDGE)
-    weight = values_of(job.given.weight).contiguous().clone()
-    row = rows(weight)[job.peaks.weight.argmax()]
-    largest = row.abs().argmax(0, keepdim=True)
-    row.scatter_(0, largest, row.gather(0, largest).sign() * float(stretched))
-    peaks = job.peaks._replace(weight=np.array([stretched]))
-    return replace(job, given=replace(job.given, weight=weight), peaks=peaks)
+    return float(f32(top / shift_path.fullest_scale(peak, job.bits, 1) * 2.0 ** (halvings - 1) * _NUDGE))
 
 
 def _with_whole_bias_factor(job: Job) -> Job:

@@ -8,7 +8,7 @@ import numpy as np
 
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
-from qemu_tidl.targets.base import Finding, Network
+from qemu_tidl.targets.base import Finding, Network, unlisted
 from qemu_tidl.targets.c7x import shift_path, windows
 from qemu_tidl.targets.c7x.record import C7xRecord, values_of
 
@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 _Breach = tuple[Literal["error", "warning"], str, str, str]
 """Severity, code, problem, fix."""
 
-_CUT = "Leave it on the host, with qt.prepare(..., host=[...]) or cut_after=[...]"
+CUT = "Leave it on the host, with qt.prepare(..., host=[...]) or cut_after=[...]"
+LISTED = (
+    ops.Input, ops.Conv, ops.Deconv, ops.Dense, ops.Scale, ops.Pool, ops.GlobalPool, ops.Eltwise, ops.Concat, ops.Slice,
+    ops.Crop, ops.Resize, ops.Flatten, ops.ArgMax,
+)  # fmt: skip
 GROUPED_DECONV_FROM = "11_02_00_00"
 
 MOST_JOINED = 24
@@ -69,15 +73,15 @@ def _layer(target: "C7x", layer: Layer, graph: Graph, bits: int) -> Iterator[_Br
     match op:
         case ops.Unsupported():
             yield "error", "unsupported", op.problem, op.fix
-        case ops.Softmax() | ops.Detection():
-            yield "error", "not-emulated", f"qemu_tidl does not emulate this device's {op}", _CUT
+        case _ if cause := unlisted(op, LISTED):
+            yield "error", "not-emulated", cause, CUT
         case ops.Eltwise(kind="max"):
-            yield "error", "not-emulated", "qemu_tidl does not emulate this device's element-wise maximum", _CUT
+            yield "error", "not-emulated", "qemu_tidl does not emulate this device's element-wise maximum", CUT
         case ops.Input() if bits > target.bits:
             problem = "layers_16bit needs it at 16 bits, and the compiler keeps an input at the network's width"
             yield "error", "input-bits", problem, "Name only layers behind the first convolution, or use bits=16"
         case ops.ArgMax() if shape[0] > 1 << bits:
-            yield "error", "argmax-channels", f"its {shape[0]} indices do not fit {bits} bits", _CUT
+            yield "error", "argmax-channels", f"its {shape[0]} indices do not fit {bits} bits", CUT
         case ops.Pool(kind="average", window=window):
             if (shift_path.counted_areas(window, shape[1:]) != window.areas(shape[1:])).any():
                 problem = (
@@ -127,7 +131,7 @@ def _hazards(network: Network, layer: Layer, record: C7xRecord) -> Iterator[_Bre
     kernel, formats = record.kernel, [network.formats[data_id] for data_id in layer.inputs]
     if record.caveat:
         yield "warning", *record.caveat
-    if not record.multiplies and ops.accumulates(layer.op) and any(format.zero_point for format in formats):
+    if not record.multiplies and layer.op.accumulates and any(format.zero_point for format in formats):
         problem = "its input has a zero point, which a Concat took over from its own inputs and this layer cannot read"
         yield "error", "zero-point", problem, "Put a convolution between them, or use scale_type=1"
     if layer.activation is Activation.RELU6 and kernel.output.span[1] > 8.1:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from qemu_tidl.fixed.arrays import Array, beside, clipped_, double, on_host, rounded_away, rows, times_rows
+from qemu_tidl.fixed.arrays import Array, rounded_away, rows
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.targets.base import Kernel, Operand
-from qemu_tidl.targets.c7x.record import C7xRecord, Coded, Job, f32, values_of
-from qemu_tidl.targets.c7x.shift_path import converter_kernel
+from qemu_tidl.targets.c7x.record import C7xRecord, Job, f32, values_of
+from qemu_tidl.targets.c7x.shift_path import converter_kernel, grid_of
 
 _MOST_SHIFT = 40
 _GAINS_AT_8_BITS = (f32(2.14e-8), f32(255))
@@ -59,11 +59,11 @@ def kernel_of(op: ops.Op, inputs: Sequence[Operand], stored: dict[str, Any], out
     fields: dict[str, Any] = {"gains": (1, 1)}
     if isinstance(op, ops.Weighted):
         fields = {"weight": stored["weight"]}
-        bias = bias + double(rows(stored["weight"])).sum(1) * zeros[0]
+        bias = bias + rows(stored["weight"]).sum(1, np.float64) * zeros[0]
     elif isinstance(op, ops.Concat):
         # Each input has a multiplier and a shift of its own. Over the largest shift, they become plain gains.
         gains, multiplier, shift = multiplier << shift.max() - shift, 1, int(shift.max())
-        bias = np.repeat((double(bias) + zeros) * gains, [operand.shape[op.axis] for operand in inputs])
+        bias = np.repeat((bias + zeros) * gains, [operand.shape[op.axis] for operand in inputs])
         bias = bias.reshape([-1 if axis == op.axis else 1 for axis in range(3)]) if bias.any() else None
         fields["gains"] = tuple(gains.tolist())
     elif ops.is_eltwise(op, "sum"):
@@ -112,12 +112,12 @@ def _weighted(job: Job, output: Format) -> C7xRecord:
     kernel = Kernel(
         output,
         weight=weight,
-        bias=bias if offset is None else bias + offset,
+        bias=bias + offset,
         multiplier=multiplier,
         shift=shift,
         accumulator_scale=scale.astype(np.float64) * input_scale,
     )
-    return C7xRecord(job.given, kernel, {"weight_scale": scale, "bias": bias})
+    return C7xRecord(job.given, kernel, {"weight_scale": scale, "bias": bias}, grid=grid_of(scale, bits))
 
 
 def _first_scale(job: Job, output_scale: np.float32, room: int) -> np.ndarray:
@@ -128,7 +128,9 @@ def _first_scale(job: Job, output_scale: np.float32, room: int) -> np.ndarray:
     scale = np.minimum(scale, f32(1e30))  # of a denormal weight; infinity could not be halved
     ends = [end for end in job.given.range[:2] if end]
     if float(scale.max()) * float(input_scale) * float(max(map(abs, ends))) > 2.0 ** (room - 2):
-        needed = np.max([np.ceil(np.log2(double(abs(scale * input_scale * end)))) + (end < 0) for end in ends], 0)
+        needed = np.max(
+            [np.ceil(np.log2(abs(scale * input_scale * end), dtype=np.float64)) + (end < 0) for end in ends], 0
+        )
         scale = np.ldexp(scale, -np.maximum(needed - room, 0).astype(np.int32))
     if job.bits > 8:
         return scale
@@ -139,30 +141,20 @@ def _first_scale(job: Job, output_scale: np.float32, room: int) -> np.ndarray:
 
 def _within_room(job: Job, output: Format, scale: np.ndarray, room: int) -> tuple[np.ndarray, Array, Array, Array]:
     """Halve each channel's scale until its bias fits. Returns the scale, the weights, the bias, and the part of
-    the sums that the input's zero point makes, which the bias cancels."""
-    given, source, top = job.given, job.inputs[0].format, 1 << job.bits - 1
+    the sums that the input's zero point makes, which the bias cancels. Without the weights, that part counts as 0."""
+    given, source = job.given, job.inputs[0].format
+    real_bias = np.zeros(len(scale)) if given.bias is None else values_of(given.bias).astype(np.float64)
     for halvings in range(1, job.bits + 2):
-        if job.trust_codes and isinstance(given.weight, Coded):
-            weight = given.weight.codes
+        if given.weight is None or job.step is not None:
+            weight = given.weight and given.weight.codes
         else:
-            weight = clipped_(rounded_away(times_rows(values_of(given.weight), scale)), -top, top - 1)
-        units = scale.astype(np.float64) * source.inverse_scale
-        bias = double(rows(weight)[:, 0]) * 0 if given.bias is None else double(values_of(given.bias))
-        bias = bias * source.inverse_scale * beside(scale, bias)
-        offset = None
-        if source.zero_point:
-            is_small = rows(weight).shape[1] * top <= 1 << 24
-            offset = beside(rows(weight if is_small else double(weight)).sum(1), bias) * source.zero_point
-        if output.zero_point or offset is not None:
-            zero = beside(output.zero_point * (units / output.inverse_scale), bias)
-            bias = bias + (zero if offset is None else zero - offset)
-        # Nearly always the host's statistics show that it fits, and no value has to be read back.
-        levels = float(job.peaks.bias) + abs(output.zero_point) / output.inverse_scale
-        bound = levels * units.max() + abs(source.zero_point) * top * rows(weight).shape[1]
-        if (job.trust_codes and isinstance(given.weight, Coded)) or bound < 2.0**room - 2:
-            break
-        overflows = np.abs(on_host(bias)) >= 2.0**room - 1
-        if not overflows.any() or halvings > job.bits:
+            weight = grid_of(scale, job.bits).codes(values_of(given.weight))
+        has_offset = weight is not None and source.zero_point
+        offset = rows(weight).sum(1, np.float64) * source.zero_point if has_offset else 0
+        zero = output.zero_point * (scale.astype(np.float64) * source.inverse_scale / output.inverse_scale)
+        bias = real_bias * source.inverse_scale * scale + (zero - offset)
+        overflows = np.abs(bias) >= 2.0**room - 1
+        if job.step is not None or not overflows.any() or halvings > job.bits:
             break
         scale = np.where(overflows, scale / f32(2) if halvings < job.bits else f32(1), scale)
     return scale, weight, rounded_away(bias), offset

@@ -177,7 +177,7 @@ class _Reader:
                 {"shift": shift},
                 self.target.scale_type == 4,
             )
-        if not ops.accumulates(op):
+        if not op.accumulates:
             if not isinstance(op, ops.ArgMax) and replace(operands[0].format, bits=output.bits) != output:
                 raise _NotEmulated("that changes the scale")
             # A Pad is taken to be even, as those are that the compiler adds.

@@ -157,11 +157,7 @@ class Writer:
 
     def _is_single_average(self, data_id: int) -> bool:
         op = self.graph.producers[data_id].op
-        return (
-            isinstance(op, ops.Pool | ops.GlobalPool)
-            and op.kind == "average"
-            and self.graph.shapes[data_id][1:] == (1, 1)
-        )
+        return isinstance(op, ops.Pooling) and op.kind == "average" and self.graph.shapes[data_id][1:] == (1, 1)
 
     def _parts(self, layer: Layer, op: ops.Slice) -> None:
         """One Slice for each part that is read, since a Split cannot be given its ranges."""

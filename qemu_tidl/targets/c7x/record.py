@@ -1,13 +1,14 @@
 """What TI's compiler is given for one layer, and what it makes of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from qemu_tidl.fixed.arrays import Array, on_host, times_rows
+from qemu_tidl.fixed.arrays import Array, times_rows
 from qemu_tidl.fixed.format import Format
+from qemu_tidl.fixed.grid import Grid
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.window import Window
 from qemu_tidl.targets.base import Kernel, Operand
@@ -85,7 +86,7 @@ def values_of(parameter: Array | Coded) -> Array:
 
 @dataclass(frozen=True)
 class Given:
-    """All that the exported files say about one layer."""
+    """All that the exported files say about one layer. In a plan, the weight is left out."""
 
     bounds: Range | None = None
     weight: Array | Coded = None
@@ -103,7 +104,7 @@ class Given:
 
 
 class Peaks(NamedTuple):
-    """Largest magnitudes, on the host: the weights' for each output channel, and the bias's and the slope's."""
+    """Largest magnitudes: the weights' for each output channel, and the bias's and the slope's."""
 
     weight: np.ndarray = np.zeros(0, f32)
     bias: np.float32 = f32(0)
@@ -111,7 +112,6 @@ class Peaks(NamedTuple):
 
     @staticmethod
     def of(given: Given) -> "Peaks":
-        """For parameters that are on the host."""
         if given.weight is None:
             return Peaks()
         weight = np.abs(values_of(given.weight))
@@ -133,8 +133,8 @@ class Job:
     """Whether it ends in a ReLU, or in a Clip from zero."""
     finest_scale: float | None = None
     """The largest scale of an unsigned output that leaves room for its readers' biases. None leaves no room."""
-    trust_codes: bool = False
-    """Take coded weights as the result of rounding their own values. An export proves that they are."""
+    step: np.ndarray | None = None
+    """Of weights that are coded already. Their codes are taken as they are; an export proves that they may be."""
 
     @property
     def bits(self) -> int:
@@ -168,18 +168,5 @@ class C7xRecord:
     multiplies: bool = False
     caveat: tuple[str, str, str] | None = None
     """The code, problem and fix of a way in which it differs from the file that it was compiled from."""
-
-    def on_host(self) -> "C7xRecord":
-        """With copies in NumPy for all of a model's tensors."""
-
-        def copied(fields: dict[str, Any]) -> dict[str, Any]:
-            return {name: copy(value) for name, value in fields.items()}
-
-        def copy(value: Any) -> Any:
-            if isinstance(value, Coded):
-                return Coded(copy(value.codes), value.step)
-            return on_host(value).copy() if getattr(value, "ndim", 0) else value
-
-        arrays = {name: getattr(self.kernel, name) for name in ("weight", "bias", "slope")}
-        kernel = replace(self.kernel, **copied(arrays))
-        return replace(self, given=Given(**copied(vars(self.given))), kernel=kernel, stored=copied(self.stored))
+    grid: Grid | None = None
+    """What the compiler rounds the given weight on."""

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.targets.c7x import windows
-from qemu_tidl.targets.c7x.compiler import has_range
 from qemu_tidl.targets.c7x.record import Role
 from qemu_tidl.targets.c7x.stretching import is_undone
 
@@ -94,7 +93,7 @@ class Paths:
                 self.scale_type == 1 and layer.activation is Activation.RELU6 and is_undone(graph, layer.outputs[0])
             )
             role = Role(bits, can, can and is_free, can and is_free and is_centred, stretches, has_wide_weights)
-            roles.append(role if has_range(op) else Role(bits))
+            roles.append(role if op.has_range else Role(bits))
         return roles[::-1]
 
 
@@ -136,6 +135,6 @@ def _rejoins(graph: Graph, layer: Layer) -> bool:
 
 
 def _origin(graph: Graph, data_id: int) -> int:
-    while not has_range((layer := graph.producers[data_id]).op) or _rejoins(graph, layer):
+    while not (layer := graph.producers[data_id]).op.has_range or _rejoins(graph, layer):
         data_id = layer.inputs[0]
     return data_id

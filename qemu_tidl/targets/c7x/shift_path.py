@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from qemu_tidl.fixed.arrays import Array, clipped_, double, rounded_away, single, truncated
+from qemu_tidl.fixed.arrays import Array
 from qemu_tidl.fixed.format import Format
+from qemu_tidl.fixed.grid import Grid
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.window import Pair, Window
 from qemu_tidl.targets.base import Evidence, Kernel, Operand
@@ -27,23 +28,29 @@ def fullest_scale(peak: np.float32, bits: int, scale_type: int) -> np.float32:
     return f32(1 << bits - 1) / (f32(2.0 ** ceil_log2(peak)) if scale_type == 1 else peak)
 
 
+def grid_of(scale: Any, bits: int) -> Grid:
+    """The compiler's, on either path."""
+    return Grid(scale, -(1 << bits - 1), (1 << bits - 1) - 1, round_add=0.5)
+
+
 def codes(values: Array, scale: Any, bits: int) -> Array:
-    return clipped_(rounded_away(values * float(scale)), -(1 << bits - 1), (1 << bits - 1) - 1)
+    return grid_of(float(scale), bits).codes(values)
 
 
 def derive(job: Job) -> C7xRecord:
+    grid: Grid | None
     match job.op:
         case ops.Input():
             return _converter(job)
         case ops.Constant():
             return _constant(job)
         case ops.Weighted():
-            stored = _quantized_parameters(job)
+            stored, grid = _quantized_parameters(job)
             units = stored["weight_scale"] * job.scales[0]
         case _:
-            stored, units = {}, units_of(job.op, job.inputs, job.bits)
+            stored, grid, units = {}, None, units_of(job.op, job.inputs, job.bits)
     shift, output = output_stage(job, units)
-    return C7xRecord(job.given, kernel_of(job.op, job.inputs, job.bits, stored, shift, output), stored)
+    return C7xRecord(job.given, kernel_of(job.op, job.inputs, job.bits, stored, shift, output), stored, grid=grid)
 
 
 def kernel_of(
@@ -59,9 +66,8 @@ def kernel_of(
         elif "bias" in stored:
             fields["bias"] = effective_bias(stored["bias"], units / stored["bias_scale"], bits, source.format.signed)
         if "slope" in stored:
-            # In double, then rounded: a GPU divides float32 by a number through its reciprocal.
-            slope = single(double(stored["slope"] * 256) / float(stored["slope_scale"]))
-            fields["slope"] = truncated(slope * 2.0 ** (bits - 8)) * 2.0**-bits
+            slope = (stored["slope"].astype(np.float64) * 256 / float(stored["slope_scale"])).astype(f32)
+            fields["slope"] = np.trunc(slope * 2.0 ** (bits - 8)) * 2.0**-bits
     elif isinstance(op, ops.Concat) or ops.is_eltwise(op, "sum"):
         units = f32(output.inverse_scale) * f32(2.0**shift)
         fields["gains"] = tuple(int(units / scale) for scale in scales)
@@ -146,10 +152,11 @@ def parameter_scales(job: Job) -> tuple[np.float32, np.float32]:
     return scale, bias_scale
 
 
-def _quantized_parameters(job: Job) -> dict[str, Any]:
+def _quantized_parameters(job: Job) -> tuple[dict[str, Any], Grid]:
     given, bits, peaks = job.given, job.bits, job.peaks
     scale, bias_scale = parameter_scales(job)
-    weight = codes(values_of(given.weight), scale * (peaks.weight.max() >= NEGLIGIBLE), bits)
+    grid = grid_of(float(scale * (peaks.weight.max() >= NEGLIGIBLE)), bits)
+    weight = None if given.weight is None else grid.codes(values_of(given.weight))
     stored: dict[str, Any] = {"weight": weight, "weight_scale": scale, "bias_scale": bias_scale}
     if given.bias is not None:  # even zeros, so that a bias which starts at zero still gets its gradient
         stored["bias"] = codes(values_of(given.bias), bias_scale if peaks.bias >= NEGLIGIBLE else 0, bits)
@@ -157,7 +164,7 @@ def _quantized_parameters(job: Job) -> dict[str, Any]:
         slope_scale = fullest_scale(peaks.slope, bits, job.options.scale_type) if peaks.slope >= NEGLIGIBLE else f32(1)
         stored |= {"slope_scale": slope_scale, "slope": codes(given.slope, slope_scale, bits)}
     is_plain = isinstance(job.op, ops.Scale) and given.slope is None and not (given.range.clips or job.rectifies)
-    return _with_uniform_parameters(job, stored) if is_plain and bits == 8 else stored
+    return _with_uniform_parameters(job, stored) if is_plain and bits == 8 else stored, grid
 
 
 def _with_uniform_parameters(job: Job, stored: dict[str, Any]) -> dict[str, Any]:
@@ -184,12 +191,11 @@ def effective_bias(bias: Array, factor: np.float32, bits: int, signed_input: boo
     """The stored bias in accumulator units, of which one stored unit is worth `factor`."""
     unit, top = bias_unit(bits, signed_input), 1 << bits - 1
     if factor <= 1:
-        return truncated(bias * float(factor))
+        return np.trunc(bias * float(factor))
     if factor <= unit:
-        return (bias if bits == 8 else double(bias)) * float(int(factor))
-    wide = double(truncated(bias * float(factor))).clip(-2 * top * top, 2 * top * top - 1)
-    # The half keeps a whole quotient whole where division is a multiplication by the reciprocal.
-    return truncated((wide + 0.5 - (wide < 0) * 1.0) / unit).clip(-top, top - 1) * unit
+        return (bias if bits == 8 else bias.astype(np.float64)) * float(int(factor))
+    wide = np.trunc(bias * float(factor)).astype(np.float64).clip(-2 * top * top, 2 * top * top - 1)
+    return np.trunc(wide / unit).clip(-top, top - 1) * unit
 
 
 def _pinned_scale(job: Job) -> np.float32 | None:
@@ -231,7 +237,7 @@ def _shift(job: Job, units: np.float32, signed: bool) -> tuple[int, np.float32]:
     if shift > 0 and 2.0**shift >= 2 * excess:
         shift -= 1
     scale = units / f32(2.0**shift)
-    if shift == 0 or isinstance(job.op, ops.Pool | ops.GlobalPool) or job.options.keep_scales:
+    if shift == 0 or isinstance(job.op, ops.Pooling) or job.options.keep_scales:
         return shift, scale
     if (wanted := _pinned_scale(job)) is not None:
         if not isinstance(job.op, ops.Eltwise | ops.Concat):

@@ -11,7 +11,7 @@ from qemu_tidl.targets.base import Span
 from qemu_tidl.targets.c7x.record import C7xRecord, Job, f32, values_of
 
 _DRIFT = 6 / 8
-_PASSES_ON = (ops.Pool, ops.GlobalPool, ops.Resize, ops.Flatten, ops.Slice, ops.Crop)
+_PASSES_ON = (ops.Pooling, ops.Resize, ops.Flatten, ops.Slice, ops.Crop)
 
 
 def is_undone(graph: Graph, data_id: int) -> bool:
@@ -30,13 +30,14 @@ def drift_of(job: Job, span: Span) -> float:
     return job.inputs[0].format.drift if job.inputs else 1.0
 
 
-def in_declared_units(job: Job, drift: float) -> Job:
+def in_declared_units(job: Job, drift: float) -> tuple[Job, float]:
+    """With the factor that the weights then need."""
     given, factor = job.given, job.inputs[0].format.drift / drift if job.inputs else 1.0
-    if given.weight is None or factor == drift == 1:
-        return job
+    if not isinstance(job.op, ops.Weighted) or factor == drift == 1:
+        return job, 1.0
     bias = None if given.bias is None else values_of(given.bias) * (1 / drift)
     peaks = job.peaks._replace(weight=job.peaks.weight * f32(factor), bias=job.peaks.bias * f32(1 / drift))
-    return replace(job, given=replace(given, weight=values_of(given.weight) * factor, bias=bias), peaks=peaks)
+    return replace(job, given=replace(given, bias=bias), peaks=peaks), factor
 
 
 def in_true_units(record: C7xRecord, drift: float) -> C7xRecord:

@@ -2,20 +2,30 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.fixed.arrays import Array, rows
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
-from qemu_tidl.targets.base import ONNX_FILE, Finding, Kernel, Network, Operand, Parameters, Span, Target
+from qemu_tidl.targets.base import (
+    ONNX_FILE,
+    Finding,
+    Kernel,
+    LayerPlan,
+    Network,
+    Operand,
+    Span,
+    Statistics,
+    Target,
+    unlisted,
+)
 from qemu_tidl.targets.c7x import compiler, handover, limits, stretching
-from qemu_tidl.targets.c7x.record import C7xRecord, Given, Job, Options, Peaks, Role, as_convolution, f32
+from qemu_tidl.targets.c7x.record import C7xRecord, Coded, Given, Job, Options, Peaks, Role, as_convolution, f32
 from qemu_tidl.targets.c7x.roles import Paths, keeps_width, kind_of, wide_tensors
 
 SOCS = {
@@ -106,13 +116,19 @@ class C7x(Target):
         return Paths(self.soc, self.options.scale_type, self.firmware)
 
     def roles(self, graph: Graph) -> list[Role]:
-        return list(_roles(self, graph).values())
+        def ties(layer: Layer) -> bool:  # TI's inference fails on a signed average from 16 bits to 8
+            return keeps_width(layer) or isinstance(layer.op, ops.Pool)
+
+        named = (data_id for layer in graph.layers if self.is_wide(layer) for data_id in layer.outputs)
+        roles = self.paths.roles(graph, wide_tensors(graph, named, ties))
+        of_inputs = {"asymmetric": False, "centred": False, "shares_converters": len(graph.inputs) > 1}
+        return [role if x.inputs else role._replace(**of_inputs) for x, role in zip(graph.layers, roles, strict=True)]
 
     def is_wide(self, layer: Layer) -> bool:
         """Whether the user asked for it at 16 bits."""
         return self.bits == 16 or not {layer.name, *layer.sources}.isdisjoint(self.layers_16bit)
 
-    def _role(self, layer: Layer) -> Role:
+    def _lone_role(self, layer: Layer) -> Role:
         """For a layer whose neighbours are not known."""
         bits = 16 if self.is_wide(layer) else 8
         return Role(bits, self.paths.can_multiply(kind_of(layer.op), bits))
@@ -135,40 +151,41 @@ class C7x(Target):
     def hazards(self, network: Network) -> list[Finding]:
         return limits.hazards(network)
 
-    def for_layer(self, graph: Graph, layer: Layer) -> "C7x":
-        role = _roles(self, graph)[layer.outputs]
-        if not compiler.has_range(layer.op) or role == self._role(layer):
-            return self
-        return _Cast(self.soc, self.bits, self.scale_type, self.firmware, self.layers_16bit, role)
+    def placements(self, graph: Graph) -> list[Role | None]:
+        pairs = zip(graph.layers, self.roles(graph), strict=True)
+        return [role if layer.op.has_range and role != self._lone_role(layer) else None for layer, role in pairs]
 
-    def summarize(self, parameters: Parameters) -> list[Array]:
-        """The largest magnitude of each output channel's weights, then of the bias and the slope that there are."""
-        weight, *others = parameters
-        if weight is None:
-            return []
-        return [rows(weight).abs().amax(1), *(abs(values).max() for values in others if values is not None)]
+    def plan(
+        self, layer: Layer, placement: Role | None, inputs: Sequence[Operand], statistics: Statistics, span: Span | None
+    ) -> LayerPlan:
+        if cause := unlisted(layer.op, (*limits.LISTED, ops.Dropout, ops.Detach)):
+            raise TidlError(f"{cause}. {limits.CUT}")
+        (lowest, highest, bias, slope), role, peaks = statistics, placement or self._lone_role(layer), Peaks()
+        if lowest is not None:
+            peaks = Peaks(np.maximum(-lowest, highest), *(f32(0 if x is None else abs(x).max()) for x in (bias, slope)))
+        job = Job(as_convolution(layer.op), inputs, Given(None, None, bias, slope), peaks, role, self.options)
+        drift, factor, changes = 1.0, 1.0, {}  # type: float, float, handover.Changes
+        if isinstance(layer.op, ops.Input) and span == _PIXELS and not role.shares_converters:
+            job = replace(job, given=Given(arrives=Format(1, False, job.bits)))
+        elif layer.op.has_range:
+            if span is None:  # a PReLU without a range of its own
+                reach = max(map(abs, inputs[0].format.span)) * max(1.0, float(peaks.slope))
+                span = -reach, reach
+            low, high = max(span[0], layer.activation.bounds[0]), min(span[1], layer.activation.bounds[1])
+            drift = stretching.drift_of(job, (low, high))
+            job, factor = stretching.in_declared_units(job, drift)
+            job, changes = handover.arranged(job, (low / drift, high / drift), layer.activation.bounds[1])
+        record = stretching.in_true_units(compiler.derive(job), drift)
+        grid = record.grid and replace(record.grid, **changes | {"factor": factor * changes.get("factor", 1.0)})
+        return LayerPlan(record.kernel, grid, (job, drift, record))
 
-    def quantize(
-        self, layer: Layer, inputs: Sequence[Operand], parameters: Parameters, summary: np.ndarray, span: Span | None
-    ) -> C7xRecord:
-        given, peaks = Given(None, *parameters), Peaks()
-        if given.weight is not None:
-            others = iter(summary[len(given.weight) :])
-            bias, slope = (f32(0) if values is None else next(others) for values in (given.bias, given.slope))
-            peaks = Peaks(summary[: len(given.weight)], bias, slope)
-        job = Job(as_convolution(layer.op), inputs, given, peaks, self._role(layer), self.options)
-        if not compiler.has_range(layer.op):
-            return compiler.derive(job)
-        if isinstance(layer.op, ops.Input) and span == _PIXELS and not job.role.shares_converters:
-            return compiler.derive(replace(job, given=Given(arrives=Format(1, False, job.bits))))
-        if span is None:  # a PReLU without a range of its own
-            reach = max(map(abs, inputs[0].format.span)) * max(1.0, float(peaks.slope))
-            span = -reach, reach
-        low, high = max(span[0], layer.activation.bounds[0]), min(span[1], layer.activation.bounds[1])
-        drift = stretching.drift_of(job, (low, high))
-        job = stretching.in_declared_units(job, drift)
-        job = handover.arranged(job, (low / drift, high / drift), layer.activation.bounds[1])
-        return stretching.in_true_units(compiler.derive(job), drift)
+    def encode(self, plan: LayerPlan, weight: np.ndarray | None) -> C7xRecord:
+        """The compiler's own rules run once more, now on the weights that the files will hold."""
+        job, drift, record = plan.notes
+        if plan.grid is None or weight is None:
+            return record
+        written = plan.grid.moved(weight) if job.step is None else Coded(plan.grid.codes(weight), job.step)
+        return stretching.in_true_units(compiler.derive(replace(job, given=replace(job.given, weight=written))), drift)
 
     def kernel(self, layer: Layer, inputs: Sequence[Operand], record: C7xRecord) -> Kernel:
         return record.kernel
@@ -183,9 +200,6 @@ class C7x(Target):
             if not record.multiplies:
                 settings["roundBits"] = record.stored.get("shift", shift)
         return settings
-
-    def legalize(self, network: Network) -> Network:
-        return replace(network, records=tuple(record.on_host() for record in network.records))
 
     # These import onnx, which is slow.
 
@@ -217,29 +231,3 @@ class C7x(Target):
     def trace_file(self, data_id: int, values: np.ndarray) -> tuple[str, bytes]:
         channels, height, width = values.shape
         return f"tidl_trace_{data_id:04}_0001_0001_00001_{channels:05}_{width:05}x{height:05}.y", values.tobytes()
-
-
-@dataclass(frozen=True)
-class _Cast(C7x):
-    """The target for one layer whose neighbours matter."""
-
-    role: Role = field(default_factory=Role)
-
-    def _role(self, layer: Layer) -> Role:
-        return self.role
-
-
-@lru_cache(maxsize=2)
-def _roles(target: C7x, graph: Graph) -> dict[tuple[int, ...], Role]:
-    """By each layer's outputs."""
-
-    def ties(layer: Layer) -> bool:  # TI's inference fails on a signed average from 16 bits to 8
-        return keeps_width(layer) or isinstance(layer.op, ops.Pool)
-
-    named = (data_id for layer in graph.layers if target.is_wide(layer) for data_id in layer.outputs)
-    roles = target.paths.roles(graph, wide_tensors(graph, named, ties))
-    for_inputs = {"asymmetric": False, "centred": False, "shares_converters": len(graph.inputs) > 1}
-    return {
-        layer.outputs: role if layer.inputs else role._replace(**for_inputs)
-        for layer, role in zip(graph.layers, roles, strict=True)
-    }

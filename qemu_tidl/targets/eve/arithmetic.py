@@ -10,6 +10,8 @@ from math import prod
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.rounding import divide_rounded, round_shift
@@ -98,7 +100,7 @@ def kernel(layer: Layer, inputs: Sequence[Operand], record: EveRecord) -> Kernel
         case ops.Detection():
             steps = _float_steps(inputs)
             return Kernel(Format(1, record.signed), Evidence.CONSISTENT, input_steps=steps, priors=record.priors)
-        case op if not ops.accumulates(op):
+        case op if not op.accumulates:
             return Kernel(replace(inputs[0].format, signed=record.signed), _movement_evidence(op))
     for name, codes in (("weightsQ", record.weight), ("biasQ", record.bias), ("slopeQ", record.slope)):
         if codes and codes.q < 1:
@@ -120,7 +122,7 @@ def kernel(layer: Layer, inputs: Sequence[Operand], record: EveRecord) -> Kernel
         if bias is None or bias.values is None
         else round_shift(bias.values * float(bias_factor(sums.q, bias.q)), 8),
         gains=sums.gains,
-        slope=None if slope is None or slope.values is None else _truncated(slope.values * 256.0, slope.q) / 256,
+        slope=None if slope is None or slope.values is None else np.trunc(slope.values * 256.0 / slope.q) / 256,
         floor=0 if layer.activation.rectifies else None,
         cap=-(-6 * sums.q >> 16) if layer.activation is Activation.RELU6 else None,
         multiplier=multiplier,
@@ -139,11 +141,6 @@ def _reach(record: EveRecord) -> int:
     if low > high:
         raise TidlError("it has no range, so the network was never calibrated. Import it with a sample frame")
     return max(1, max(-low, high) * (100 + record.margin) // 100)
-
-
-def _truncated(numerator: Any, denominator: int) -> Any:
-    """Division toward zero, on NumPy arrays and torch tensors alike."""
-    return (numerator + (numerator < 0) * (denominator - 1)) // denominator
 
 
 def _movement_evidence(op: ops.Op) -> Evidence:

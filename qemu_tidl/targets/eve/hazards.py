@@ -65,7 +65,7 @@ class _Survey:
         record = self.records[layer]
         if isinstance(layer.op, ops.Input):
             yield from _beyond({"Q": (record.input_q, LOWEST_KNOWN_Q, MAX_Q)})
-        if not ops.accumulates(layer.op):
+        if not layer.op.accumulates:
             return
         if self._is_dead(layer):
             problem = "it is dead: its range or its weights are all zero"
@@ -124,7 +124,7 @@ class _Survey:
         if abs(error) > _GAIN_TOLERANCE:
             problem = f"its scale Q is only {q} and a whole number, so {_off(error)}"
             yield "warning", "small-q", problem, "Scale the input down, such as pixels to 0..1, so that Q grows"
-        if isinstance(op, ops.Pool | ops.GlobalPool):
+        if isinstance(op, ops.Pooling):
             count = prod(op.window.kernel if isinstance(op, ops.Pool) else self.graph.input_shapes(layer)[0][1:])
             error = 4096 // count * count / 4096 - 1
             if abs(error) > _GAIN_TOLERANCE:

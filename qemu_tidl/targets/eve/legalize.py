@@ -5,20 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from qemu_tidl.fixed.arrays import on_host
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
 from qemu_tidl.targets.base import Network
 from qemu_tidl.targets.eve.record import Codes, EveRecord
 
-_CHANNELWISE = (ops.Scale, ops.Deconv, ops.Pool, ops.GlobalPool, ops.Eltwise)
+_CHANNELWISE = (ops.Scale, ops.Deconv, ops.Pooling, ops.Eltwise)
 
 
 def legalize(network: Network) -> Network:
     graph = network.graph
     narrow = {data_id for _, group in narrow_groups(graph) for data_id in group}
     pairs = [
-        _widened(layer, _as_stored(layer, record), narrow)
+        _widened(layer, _with_bias(layer, record), narrow)
         for layer, record in zip(graph.layers, network.records, strict=True)
     ]
     layers, records = zip(*pairs, strict=True)
@@ -48,13 +47,11 @@ def can_widen(graph: Graph, group: set[int]) -> bool:
     )
 
 
-def _as_stored(layer: Layer, record: EveRecord) -> EveRecord:
-    """With NumPy values, and with the bias that every inner product and scale layer has in the file."""
-    fields = {name: getattr(record, name) for name in ("weight", "bias", "slope")}
-    stored = {name: replace(codes, values=on_host(codes.values)) for name, codes in fields.items() if codes}
-    if record.weight and not record.bias and isinstance(layer.op, ops.Dense | ops.Scale):
-        stored["bias"] = Codes(np.zeros(layer.op.weight_shape[0]), 2**31 - 256)  # TI's biasQ for zeros
-    return replace(record, **stored)
+def _with_bias(layer: Layer, record: EveRecord) -> EveRecord:
+    """Every inner product and scale layer has one in the file."""
+    if record.bias or not isinstance(layer.op, ops.Dense | ops.Scale):
+        return record
+    return replace(record, bias=Codes(np.zeros(layer.op.weight_shape[0]), 2**31 - 256))  # TI's biasQ for zeros
 
 
 def _widened(layer: Layer, record: EveRecord, narrow: set[int]) -> tuple[Layer, EveRecord]:

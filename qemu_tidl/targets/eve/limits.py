@@ -6,13 +6,17 @@ from typing import Literal
 
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
-from qemu_tidl.targets.base import Finding
+from qemu_tidl.targets.base import Finding, unlisted
 from qemu_tidl.targets.eve.layout import MAX_LAYERS, MAX_TENSORS_PER_LAYER
 from qemu_tidl.targets.eve.legalize import can_widen, narrow_groups
 
 Breach = tuple[Literal["error", "warning"], str, str, str]
 """Severity, code, problem, fix."""
 
+_LISTED = (
+    ops.Input, ops.Conv, ops.Deconv, ops.Dense, ops.Scale, ops.Pool, ops.GlobalPool, ops.Eltwise, ops.Concat, ops.Slice,
+    ops.Crop, ops.Flatten, ops.Softmax, ops.ArgMax, ops.Detection,
+)  # fmt: skip
 _BORDER = 4
 _CENTRE_SIZE = 2
 _CUT = "Leave it on the host, with qt.prepare(..., host=[...]) or cut_after=[...]"
@@ -61,6 +65,11 @@ def _layer(layer: Layer, inputs: tuple[ops.Shape, ...]) -> Iterator[Breach]:
     match op:
         case ops.Unsupported():
             yield "error", "unsupported", op.problem, op.fix
+        case ops.Resize():
+            problem = f"the device has no {op.mode} resize by {op.factor}"
+            yield "error", "unsupported", problem, "Use nearest upsampling by 2, 4 or 8, or a stride-2 ConvTranspose2d"
+        case _ if cause := unlisted(op, _LISTED):
+            yield "error", "unsupported", cause, _CUT
         case ops.Conv():
             yield from _conv(op)
         case ops.Deconv():
@@ -81,9 +90,6 @@ def _layer(layer: Layer, inputs: tuple[ops.Shape, ...]) -> Iterator[Breach]:
             yield "warning", "argmax-channels", problem, "Keep this layer in an EVE group"
         case ops.Concat() if op.axis != 0 and (op.axis != 2 or inputs[0][:2] != (1, 1)):
             yield "error", "concat-axis", "it joins along height or width", "Join channels or flat tensors"
-        case ops.Resize():
-            problem = f"the device has no {op.mode} resize by {op.factor}"
-            yield "error", "unsupported", problem, "Use nearest upsampling by 2, 4 or 8, or a stride-2 ConvTranspose2d"
         case ops.Detection() if not op.share_location:
             yield "error", "detection", "it has locations per class", "Train with shared locations"
         case ops.Detection() if op.code_type != _CENTRE_SIZE:

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import floor
 
-import numpy as np
-
 from qemu_tidl.fixed.rounding import clamp
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
-from qemu_tidl.targets.base import Operand, Parameters, Span
+from qemu_tidl.targets.base import Operand, Span, Statistics
 from qemu_tidl.targets.eve.arithmetic import SHIFT, concat_range, top_of
 from qemu_tidl.targets.eve.record import INT32_MAX, MAX_MULTIPLIER, MAX_Q, UNCALIBRATED, EveRecord
 
@@ -22,19 +20,25 @@ class Request:
 
     layer: Layer
     inputs: Sequence[Operand]
-    parameters: Parameters
-    summary: np.ndarray
+    statistics: Statistics
     span: Span
     weight_bits: int
 
-    def extremes(self, name: str) -> Span:
-        """The minimum and maximum of the weight, the bias or the slope."""
-        index = 2 * sum(values is not None for values in self.parameters[: Parameters._fields.index(name)])
-        return float(self.summary[index]), float(self.summary[index + 1])
+    @property
+    def weight_extremes(self) -> Span:
+        return float(self.statistics.lowest.min()), float(self.statistics.highest.max())
+
+    @property
+    def bias_peak(self) -> float:
+        return 0.0 if self.statistics.bias is None else float(abs(self.statistics.bias).max())
+
+    @property
+    def slope_extremes(self) -> Span:
+        return float(self.statistics.slope.min()), float(self.statistics.slope.max())
 
     @property
     def signed(self) -> bool:
-        if isinstance(self.layer.op, ops.Pool | ops.GlobalPool):
+        if isinstance(self.layer.op, ops.Pooling):
             return self.inputs[0].format.signed
         return not self.layer.activation.rectifies
 

@@ -23,7 +23,7 @@ class Codes:
     """One parameter tensor. The file holds `values + zero`, and `q` is TI's scale for it."""
 
     values: Array
-    """None if the parameter file was not given."""
+    """None in a plan, and if the parameter file was not given."""
     q: int
     zero: int = 0
 

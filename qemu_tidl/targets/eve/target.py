@@ -13,7 +13,7 @@ from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
 from qemu_tidl.graph.window import Window
-from qemu_tidl.targets.base import Finding, History, Kernel, Network, Operand, Parameters, Span, Target
+from qemu_tidl.targets.base import Finding, History, Kernel, LayerPlan, Network, Operand, Span, Statistics, Target
 from qemu_tidl.targets.eve import (
     arithmetic,
     companions,
@@ -103,17 +103,26 @@ class Eve(Target):
     def hazards(self, network: Network) -> list[Finding]:
         return hazards.hazards(network)
 
-    def quantize(
-        self, layer: Layer, inputs: Sequence[Operand], parameters: Parameters, summary: np.ndarray, span: Span | None
-    ) -> EveRecord:
+    def plan(
+        self, layer: Layer, placement: None, inputs: Sequence[Operand], statistics: Statistics, span: Span | None
+    ) -> LayerPlan:
         if span is None or isinstance(layer.op, ops.Concat):
-            return quantizer.record_without_range(layer.op, inputs)
-        if isinstance(layer.op, ops.Input):
-            return quantizer.input_record(span, limit_q=self.quantizer == "tuned")
-        request = quantizer.Request(layer, inputs, parameters, summary, span, self.weight_bits)
-        if self.quantizer == "ti":
-            return ti_quantizer.quantize(request, self.round_add)
-        return tuned_quantizer.quantize(request)
+            record, grid = quantizer.record_without_range(layer.op, inputs), None
+        elif isinstance(layer.op, ops.Input):
+            record, grid = quantizer.input_record(span, limit_q=self.quantizer == "tuned"), None
+        else:
+            request = quantizer.Request(layer, inputs, statistics, span, self.weight_bits)
+            is_ti = self.quantizer == "ti"
+            record, grid = (
+                ti_quantizer.quantize(request, self.round_add) if is_ti else tuned_quantizer.quantize(request)
+            )
+        return LayerPlan(arithmetic.kernel(layer, inputs, record), grid, record)
+
+    def encode(self, plan: LayerPlan, weight: np.ndarray | None) -> EveRecord:
+        record = plan.notes
+        if plan.grid is None or weight is None:
+            return record
+        return replace(record, weight=replace(record.weight, values=plan.grid.codes(weight)))
 
     def kernel(self, layer: Layer, inputs: Sequence[Operand], record: EveRecord) -> Kernel:
         return arithmetic.kernel(layer, inputs, record)
@@ -131,7 +140,7 @@ class Eve(Target):
     def describe(self, layer: Layer, record: EveRecord, kernel: Kernel | None) -> dict[str, Any]:
         settings: dict[str, Any] = {"Q": arithmetic.q_of(kernel.output)} if kernel else {}
         settings["group"] = record.group
-        if ops.accumulates(layer.op) and record.range[0] <= record.range[1]:
+        if layer.op.accumulates and record.range[0] <= record.range[1]:
             settings |= {"min": record.range[0], "max": record.range[1]}
         if isinstance(layer.op, ops.Conv):
             settings["kernel"] = "dense" if record.dense_kernel else "sparse"

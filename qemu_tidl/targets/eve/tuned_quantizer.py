@@ -9,8 +9,10 @@ and on such ranges they coincide.
 
 from math import ceil, floor, inf
 
+import numpy as np
+
 from qemu_tidl.errors import TidlError
-from qemu_tidl.fixed.arrays import Array, double, rounded_within_
+from qemu_tidl.fixed.grid import Grid
 from qemu_tidl.fixed.rounding import clamp
 from qemu_tidl.graph import ops
 from qemu_tidl.targets.base import Span
@@ -29,10 +31,11 @@ _ROOMY_Q = MAX_Q * 49 // 50  # each Concat behind a layer raises Q by 0.4%
 _COARSE_DIVISOR = 32
 
 
-def quantize(request: Request) -> EveRecord:
-    weight, bias, slope = request.parameters
-    if weight is None:
-        return _unweighted(request)
+def quantize(request: Request) -> tuple[EveRecord, Grid | None]:
+    """The record without its weights' values, and their grid."""
+    if not isinstance(request.layer.op, ops.Weighted):
+        return _unweighted(request), None
+    *_, bias, slope = request.statistics
     top, input_format = top_of(request.signed), request.inputs[0].format
     input_q, finest = q_of(input_format), _finest_weight_q(request)
     output_q = min(q_for(top, request.reach), _ROOMY_Q)
@@ -43,14 +46,15 @@ def quantize(request: Request) -> EveRecord:
 
     reach = top * divisor
     weight_scale = weight_q / 256 * input_format.drift
-    low = min(request.extremes("weight")[0], 0.0)
-    return EveRecord(
+    grid = _grid(min(request.weight_extremes[0], 0.0), weight_scale, request.weight_bits)
+    record = EveRecord(
         request.signed,
         request.accumulator_range(reach),
-        weight=_on_grid(weight, low, weight_scale, request.weight_bits, weight_q),
+        weight=Codes(None, weight_q, -grid.low),
         bias=None if bias is None else _bias(request, bias, input_q * weight_q, multiplier_for(top, reach)),
-        slope=None if slope is None else _slope(slope, request.extremes("slope"), request.weight_bits),
+        slope=None if slope is None else _slope(slope, request.slope_extremes, request.weight_bits),
     )
+    return record, grid
 
 
 def _whole_divisor(ideal: float) -> int:
@@ -65,7 +69,7 @@ def _whole_divisor(ideal: float) -> int:
 def _finest_weight_q(request: Request) -> float:
     """The largest weightsQ under which the weights fit their bits and the bias fits its sixteen."""
     input_format = request.inputs[0].format
-    low, high = request.extremes("weight")
+    low, high = request.weight_extremes
     width = (max(high, 0.0) - min(low, 0.0)) * input_format.drift  # zero stays exact, for sparsity
     if width > (2**request.weight_bits - 1) * 256:
         raise TidlError(f"its weights span {low:.3g} to {high:.3g}, too wide for a weightsQ of 1. Scale them down")
@@ -73,7 +77,7 @@ def _finest_weight_q(request: Request) -> float:
         # Weights that fit int8 emulate up to twice as fast, which is worth a tenth of a bit.
         symmetric = max(high / 127, -low / 128) * 255 * input_format.drift
         width = symmetric if width <= symmetric < 1.07 * width else width
-    bias_peak = 0.0 if request.parameters.bias is None else max(map(abs, request.extremes("bias")))
+    bias_peak = request.bias_peak
     return min(
         (2**request.weight_bits - 1) * 256 / width if width else inf,
         32767 * _LARGE_BIAS_FACTOR * 256 / (bias_peak * q_of(input_format)) if bias_peak else inf,
@@ -81,27 +85,27 @@ def _finest_weight_q(request: Request) -> float:
     )
 
 
-def _on_grid(values: Array, low: float, scale: float, bits: int, q: int) -> Codes:
-    zero = -round(low * scale)
-    return Codes(rounded_within_(values * scale, -zero, 2**bits - 1 - zero), q, zero)
+def _grid(low: float, scale: float, bits: int) -> Grid:
+    return Grid(scale, round(low * scale), round(low * scale) + 2**bits - 1)
 
 
-def _bias(request: Request, bias: Array, accumulator_q: int, multiplier: int) -> Codes:
+def _bias(request: Request, bias: np.ndarray, accumulator_q: int, multiplier: int) -> Codes:
     """A large factor survives range history, and a small one resolves the bias finely."""
-    needed = ceil(max(map(abs, request.extremes("bias"))) * accumulator_q / (256 * 32767))
+    needed = ceil(request.bias_peak * accumulator_q / (256 * 32767))
     fine_enough = clamp((1 << 24) // (multiplier * _BIAS_STEPS_PER_LEVEL), 256, _USUAL_BIAS_FACTOR)
     bias_q = clamp(accumulator_q // max(needed, fine_enough), 1, INT32_MAX)
     scale = accumulator_q / (256 * bias_factor(accumulator_q, bias_q))
-    return Codes(rounded_within_(double(bias) * scale, -32768, 32767), bias_q)
+    return Codes(Grid(scale, -32768, 32767).codes(bias.astype(np.float64)), bias_q)
 
 
-def _slope(slope: Array, extremes: Span, bits: int) -> Codes:
+def _slope(slope: np.ndarray, extremes: Span, bits: int) -> Codes:
     """The device applies slopes in 256ths, so no finer scale helps."""
     low, high = extremes
     if high - low > 2**bits - 1 or abs(low) * 256 > INT32_MAX:
         raise TidlError(f"its PReLU slopes span {low:.3g} to {high:.3g}, which no slopeQ can hold. Scale them down")
     q = clamp(floor((2**bits - 2) / max(high - low, 1 / 256)), 1, 256)
-    return _on_grid(double(slope), low, q, bits, q)
+    grid = _grid(low, q, bits)
+    return Codes(grid.codes(slope.astype(np.float64)), q, -grid.low)
 
 
 def _unweighted(request: Request) -> EveRecord:

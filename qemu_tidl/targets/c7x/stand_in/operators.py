@@ -103,7 +103,7 @@ class _Operators:
             raise UnknownForm("on a batch")
         return ops.as_shape(self.node.shape)
 
-    def _windowed(self, op: ops.Filter | ops.Pool | ops.GlobalPool) -> None:
+    def _windowed(self, op: ops.Filter | ops.Pooling) -> None:
         shape, target = self._map(), self.draft.target
         try:
             refusal = windows.refusal(op, shape, target.soc, target.bits)

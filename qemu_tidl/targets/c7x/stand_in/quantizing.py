@@ -8,7 +8,7 @@ from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.targets.base import Network
 from qemu_tidl.targets.c7x import windows
-from qemu_tidl.targets.c7x.compiler import compile_graph, has_range
+from qemu_tidl.targets.c7x.compiler import compile_graph
 from qemu_tidl.targets.c7x.record import C7xRecord, Given
 from qemu_tidl.targets.c7x.roles import keeps_width, wide_tensors
 from qemu_tidl.targets.c7x.stand_in.draft import Data, Draft, Item, ToFloat
@@ -48,7 +48,7 @@ def _layer(item: Item, ids: Mapping[Item, int]) -> Layer:
 
 
 def _given(item: Item) -> Given:
-    bounds = item.range if has_range(item.op) else None
+    bounds = item.range if item.op.has_range else None
     if item.arrives and not (bounds and bounds.high):
         bounds = None
     return Given(bounds, item.weight, item.bias, item.slope, item.arrives, item.last_wins)
@@ -85,7 +85,7 @@ def _refuse_miscomputed(item: Item, records: Mapping[Item, C7xRecord]) -> None:
     if item.should_rectify and output.zero_point > output.low:
         problem = "the compiler loses its ReLU, since saturation is the only clamp and its integers reach below zero"
         raise item.refusal(problem, "Put a Clip from 0 right behind a layer that takes one, and no symmetric Q/DQ pair")
-    if any(x.zero_point for x in inputs) and not record.multiplies and (has_range(op) or isinstance(op, ops.Pad)):
+    if any(x.zero_point for x in inputs) and not record.multiplies and (op.has_range or isinstance(op, ops.Pad)):
         problem = "its input has a zero point, which a Concat took over from its own inputs and this layer cannot read"
         raise item.refusal(problem, "Give the Concat's inputs different ranges")
     if isinstance(op, ops.Pool) and inputs[0].signed and inputs[0].bits > output.bits:

@@ -7,7 +7,6 @@ import numpy as np
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph import ops
 from qemu_tidl.targets.c7x import prototxt
-from qemu_tidl.targets.c7x.compiler import has_range
 from qemu_tidl.targets.c7x.record import Range, f32
 from qemu_tidl.targets.c7x.stand_in.draft import Data, Draft, Item, ToFloat
 
@@ -81,7 +80,7 @@ def _needs_range(draft: Draft, item: Item) -> bool:
     passes = item.arrives is not None and draft.target.scale_type == 4 and draft.target.bits == 8
     if isinstance(item.op, ops.Part):
         return _is_only_sliced(_producer(item))
-    return has_range(item.op) and not passes
+    return item.op.has_range and not passes
 
 
 def _calibrates(draft: Draft) -> bool:
@@ -90,7 +89,7 @@ def _calibrates(draft: Draft) -> bool:
 
 def _take_from_slices(item: Item) -> None:
     """A layer that only slices read gets the union of their ranges."""
-    if not (has_range(item.op) and item.range and _is_only_sliced(item)) or isinstance(item.op, ops.Constant):
+    if not (item.op.has_range and item.range and _is_only_sliced(item)) or isinstance(item.op, ops.Constant):
         return
     stated = [reader.range for reader in _final_readers(item) if reader.range]
     low, high = min(x.low for x in stated), max(np.finfo(f32).tiny, *(x.high for x in stated))
@@ -101,7 +100,7 @@ def _take_from_slices(item: Item) -> None:
 
 
 def _is_only_sliced(item: Item) -> bool:
-    return has_range(item.op) and bool(item.readers) and all(isinstance(x.op, ops.Part) for x in _final_readers(item))
+    return item.op.has_range and bool(item.readers) and all(isinstance(x.op, ops.Part) for x in _final_readers(item))
 
 
 def _producer(item: Item) -> Item:

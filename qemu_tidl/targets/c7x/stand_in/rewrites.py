@@ -246,7 +246,7 @@ def make_classifiers_inner_products(draft: Draft) -> None:
     for item in draft.of(ops.Conv):
         op, host = item.op, item.sole_source
         assert isinstance(op, ops.Conv)
-        is_average = host and isinstance(host.op, ops.Pool | ops.GlobalPool) and host.op.kind == "average"
+        is_average = host and isinstance(host.op, ops.Pooling) and host.op.kind == "average"
         if not (host and is_average and host.shape[1:] == item.shape[1:] == op.window.kernel == (1, 1)):
             continue
         ends = [isinstance(reader.op, Data | ops.Reshape | ops.Dense) for reader in item.readers]

@@ -1,17 +1,22 @@
 """An activation on the device: integers, and the scale that travels with them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from math import isfinite
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from qemu_tidl.engine.node import user_sizes
+from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.sums import centred
 from qemu_tidl.graph.ops import Shape
 from qemu_tidl.targets.base import Operand, Target
 
 REAL = Format(1.0, signed=True, bits=32)
-"""Stands in for a format while a model is recorded in float."""
+"""Stands in for a format for real values."""
 
 
 @dataclass(eq=False, slots=True)
@@ -49,6 +54,9 @@ class FixedTensor:
 
     @property
     def shape(self) -> torch.Size:
-        batch, channels, height, width = self.values.shape
-        sizes = {2: (channels * height * width,), 3: (height, width), 4: (channels, height, width)}
-        return torch.Size((batch, *sizes[self.rank]))
+        return torch.Size((len(self.values), *user_sizes(self.frame_shape, self.rank)))
+
+
+def refuse_non_finite(input_name: str, extremes: Iterable[Any]) -> None:
+    if not all(map(isfinite, extremes)):
+        raise TidlError(f"Input '{input_name}' got NaN or infinite values. Check the data and its preprocessing.")

@@ -1,6 +1,6 @@
-"""One layer bound to its integers. Training, `eval()` and programs all run through here."""
+"""One layer bound to its integers. `eval()`, calibration and programs all run through here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -10,65 +10,81 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qemu_tidl.cpu.shortcuts import Shortcut, shortcut
 from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.arrays import rounded_away
-from qemu_tidl.fixed.fused_stage import fused_stage
-from qemu_tidl.fixed.gradients import Mask, Observer, requantize_, requantize_to_bytes, straight_through
-from qemu_tidl.fixed.int32_stage import int32_stage
+from qemu_tidl.fixed.gradients import Mask, requantize_to_bytes, rounded_, straight_through
 from qemu_tidl.fixed.sums import FLOAT32_EXACT, centred, without_autocast
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.runtime.detection import detect
-from qemu_tidl.runtime.operations import argmax, combine, linear, max_pool, move, per_channel, window_sums
+from qemu_tidl.runtime.operations import (
+    argmax,
+    combine,
+    max_pool,
+    merged_average,
+    move,
+    per_channel,
+    softmax_levels,
+)
 from qemu_tidl.runtime.weights import Weights
 from qemu_tidl.targets.base import Kernel, Operand
 
+CPU = torch.device("cpu")
+
 
 def quantize_input(real: Tensor, kernel: Kernel) -> Tensor:
-    """The device's input integers. It uses `real` up."""
-    format = kernel.output
+    """The device's input integers."""
+    format, limits = kernel.output, (kernel.output.low, kernel.output.high)
     # Multiplying apart from adding keeps the rounding the same with and without fused instructions.
-    levels = real.mul_(format.inverse_scale)
-    if kernel.ties_away:
-        levels = straight_through(rounded_away(levels.detach()), levels).clone()
-    return requantize_(levels.add_(format.zero_point) if format.zero_point else levels, 1.0, format.low, format.high)
+    levels = real.detach().clone(memory_format=torch.channels_last).mul_(format.inverse_scale)
+    levels = rounded_away(levels) if kernel.ties_away else levels
+    if format.zero_point or not kernel.ties_away:
+        levels = rounded_(levels.add_(format.zero_point) if format.zero_point else levels, 1.0)
+    return straight_through(levels.clamp_(*limits), real, format.inverse_scale, limits, Mask.OUTPUT)
 
 
-class Step:
-    """Runs a layer on tensors of whole numbers.
+def gradient_limits(layer: Layer, kernel: Kernel) -> tuple[int, int]:
+    """Levels on or beyond these pass no gradient.
 
-    With `exact` off, sums stay in float32 without a proof that they fit. That spares training the proof's
-    cost and its wait for the GPU, and changes a result only where a sum passes 2^24 or cuDNN uses a transform.
+    Zero does pass one unless a ReLU cuts off there. Otherwise a layer that starts as all zeros would stay so.
     """
+    low, high = kernel.limits
+    return low - (low == kernel.output.zero_point and not layer.activation.rectifies), high
+
+
+class IntegerLayer:
+    """Runs a layer exactly, on tensors of whole numbers."""
 
     def __init__(
         self,
         layer: Layer,
         kernel: Kernel,
-        inputs: Sequence[Operand],
+        operands: Sequence[Operand],
         *,
-        exact: bool = True,
         weights: Weights | None = None,
-        mask: Mask = Mask.OUTPUT,
+        device: torch.device = CPU,
     ) -> None:
-        self.layer, self.kernel, self.exact = layer, kernel, exact
-        self.formats = [operand.format for operand in inputs]
-        self.weights, self._mask = weights, mask
-        if weights is None and exact and kernel.weight is not None:
-            self.weights = Weights(layer.op, kernel.weight, self.formats[0])
+        self.layer, self.kernel, self.operands, self.weights, self._device = layer, kernel, operands, weights, device
+        self.formats = [operand.format for operand in operands]
+        if weights is None and kernel.weight is not None:
+            self.weights = Weights(layer.op, kernel.weight, self.formats[0], device)
         self._gains: dict[torch.dtype, Tensor] = {}
-        self._accumulates = ops.accumulates(layer.op)
-        self._shapes = [operand.shape for operand in inputs]
+        self._shapes = [operand.shape for operand in operands]
 
-    def __call__(self, inputs: Sequence[Tensor], observe: Observer | None = None) -> tuple[Tensor, ...]:
+    def __call__(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         with without_autocast(inputs[0].device):
-            if self.weights and not observe and not inputs[0].requires_grad and self._shortcut:
-                return (self._shortcut(inputs[0]),)
-            if self._accumulates:
-                return (self.finish(self.accumulate(inputs), observe),)
+            if self.weights and not inputs[0].requires_grad and self._shortcut:
+                values, pool = self._shortcut(inputs[0]), self.layer.pool
+                return (max_pool(values, pool.window) if pool and pool.kind == "max" else merged_average(pool, values),)
+            if self.layer.op.accumulates:
+                return (self.finish(self.accumulate(inputs)),)
             match self.layer.op:
+                case ops.Input():
+                    return (quantize_input(inputs[0], self.kernel),)
                 case ops.Softmax():
-                    return (self._softmax(inputs[0]).view(-1, *self.output_shapes[0]),)
+                    levels = softmax_levels(inputs[0], self.kernel.input_steps[0], self.kernel.output.high)
+                    return (levels.view(-1, *self.layer.output_shapes(self._shapes)[0]),)
                 case ops.Detection() as op:
                     return (self._detect(op, inputs),)
                 case ops.Unsupported() as op:
@@ -80,10 +96,6 @@ class Step:
                 case op:
                     return move(op, inputs[0], self.formats[0].low)
 
-    @cached_property
-    def output_shapes(self) -> tuple[ops.Shape, ...]:
-        return self.layer.output_shapes(self._shapes)
-
     def accumulate(self, inputs: Sequence[Tensor], wide: bool = False) -> Tensor:
         """The accumulators, before ReLU. Beyond 2^24, where outputs saturate, they are exact only if `wide`."""
         kernel, wide = self.kernel, wide or self._needs_float64
@@ -93,8 +105,6 @@ class Step:
             sums = sums.add_(self._along_outputs(self.bias, sums.dtype, sums))
         elif self.weights:
             sums = self.weights.sums(inputs[0], self.bias, self._bias_peak, wide)
-        elif kernel.weight is not None:
-            sums = linear(self.layer.op, centred(inputs[0], self.formats[0]), kernel.weight, self.bias)
         else:
             operands = [centred(x, format, self._sum_type) for x, format in zip(inputs, self.formats, strict=True)]
             sums = combine(self.layer.op, operands, kernel.gains)
@@ -103,11 +113,10 @@ class Step:
                 sums = sums.add_(bias if bias.dim() == 3 else per_channel(bias))
         if kernel.slope is None:
             return sums
-        sums = sums.double() if self.exact else sums
-        sums = F.prelu(sums, torch.as_tensor(kernel.slope).to(sums))
+        sums = F.prelu(sums.double(), torch.as_tensor(kernel.slope).to(self._device, torch.float64))
         return straight_through(sums.detach().floor(), sums)
 
-    def finish(self, sums: Tensor, observe: Observer | None = None, gain_in_gradient: bool = True) -> Tensor:
+    def finish(self, sums: Tensor) -> Tensor:
         """The output stage and the merged pool. It uses `sums` up."""
         pool, output = self.layer.pool, self.kernel.output
         if pool and pool.kind == "max":  # rounding is monotonic, so pooling first only saves work
@@ -115,28 +124,16 @@ class Step:
         if self._needs_float64:
             sums = sums.double()
         factor = self._gain(sums)
-        if self.exact and self.kernel.product_bits > 53:
+        if self.kernel.product_bits > 53:
             sums, factor = self._shifted_as_integers(sums), 1.0
-        if self.exact and output.bits == 8 and not sums.requires_grad and not observe:
+        if output.bits == 8 and not sums.requires_grad:
             values = requantize_to_bytes(sums, factor, *self.kernel.limits, output.signed, self.kernel.half)
         else:
-            limits, half = self.kernel.limits, self.kernel.half
-            values = requantize_(sums, factor, *limits, observe, half, self._mask, gain_in_gradient).float()
-        return self._averaged(values)
-
-    def finish_levels(self, levels: Tensor, observe: Observer | None) -> Tensor:
-        """`finish` behind a live BatchNorm, which has applied the gain."""
-        pool = self.layer.pool
-        levels = max_pool(levels, pool.window) if pool and pool.kind == "max" else levels
-        return self._averaged(requantize_(levels, None, *self.kernel.limits, observe, mask=self._mask))
-
-    def _averaged(self, values: Tensor) -> Tensor:
-        """A merged average pool, if the layer has one."""
-        pool, output = self.layer.pool, self.kernel.output
-        if not pool or pool.kind != "average":
-            return values
-        total = window_sums(values.float(), pool.window)
-        return requantize_(total, 1 / prod(pool.window.kernel), output.low - 1, output.high + 1)
+            values = rounded_(sums, factor, self.kernel.half).clamp_(*self.kernel.limits)
+            values = straight_through(
+                values, sums, factor, gradient_limits(self.layer, self.kernel), Mask.OUTPUT
+            ).float()
+        return merged_average(pool, values)
 
     def extremes(self, sums: Tensor) -> tuple[int, int]:
         """The range of the accumulators after the activation."""
@@ -181,36 +178,18 @@ class Step:
         return straight_through(levels.double(), sums, self._gain(sums))
 
     @cached_property
-    def _shortcut(self) -> Callable[[Tensor], Tensor] | None:
+    def _shortcut(self) -> Shortcut | None:
         """A faster way to a convolution's outputs on the CPU, where one is proved to give the same."""
         kernel, op, weights = self.kernel, self.layer.op, self.weights
         if not (weights and isinstance(op, ops.Conv) and kernel.half == 0.5 and self.formats[0].bits == 8):
             return None
-        weight = torch.as_tensor(kernel.weight)
-        bias = weight.new_zeros(len(weight)) if kernel.bias is None else torch.as_tensor(kernel.bias)
-        if weight.requires_grad or bias.requires_grad or weight.device.type != "cpu":
+        if self._device != CPU or isinstance(kernel.weight, Tensor):  # which it is only where it takes gradients
             return None
-        in_bytes = weights.in_bytes
-        can_fuse = in_bytes and in_bytes.can_fuse
-        fused = fused_stage(bias.numpy(), kernel.multiplier, kernel.shift, kernel.output) if can_fuse else None
-        if not (in_bytes and fused):
-            # The sums must stay below 2^31.
-            fits = isinstance(kernel.shift, np.ndarray) and self._needs_float64 and prod(op.weight_shape[1:]) < 1 << 16
-            in_int32 = int32_stage(bias.numpy(), kernel.multiplier, kernel.shift, kernel.output) if fits else None
-            return None if in_int32 is None else lambda x: in_int32(weights.sums(x, None, 0, in_int32.wide))
-        is_capped = kernel.limits != (kernel.output.low, kernel.output.high)
-
-        def run(x: Tensor) -> Tensor:
-            values = in_bytes.fused(weights.padded(x), fused)
-            values = values.clamp_(*kernel.limits) if is_capped else values
-            pool = self.layer.pool
-            return max_pool(values, pool.window) if pool and pool.kind == "max" else self._averaged(values)
-
-        return run
+        return shortcut(op, kernel, weights.in_bytes, weights.padded, lambda x, wide: weights.sums(x, None, 0, wide))
 
     @property
     def _needs_float64(self) -> bool:
-        return self.exact and not self.kernel.fits_float32
+        return not self.kernel.fits_float32
 
     def _gain(self, like: Tensor) -> float | Tensor:
         gain = self.kernel.gain
@@ -227,8 +206,8 @@ class Step:
     def bias(self) -> Tensor | None:
         if self.kernel.bias is None:
             return None
-        bias = torch.as_tensor(self.kernel.bias)
-        return bias.double() if self.exact and self._bias_peak >= FLOAT32_EXACT else bias.float()
+        bias = torch.as_tensor(self.kernel.bias, device=self._device)
+        return bias.double() if self._bias_peak >= FLOAT32_EXACT else bias.float()
 
     @cached_property
     def _bias_peak(self) -> float:
@@ -237,21 +216,13 @@ class Step:
     @cached_property
     def _sum_type(self) -> torch.dtype:
         """float32 if the sums of an op without weights provably fit it."""
-        if not self.exact:
-            return torch.float32
         op, peaks = self.layer.op, [format.peak for format in self.formats]
         bound = sum(peak * float(np.max(np.abs(gain))) for peak, gain in zip(peaks, self.kernel.gains, strict=True))
-        if isinstance(op, ops.Pool | ops.GlobalPool):
+        if isinstance(op, ops.Pooling):
             bound *= prod(op.window.kernel if isinstance(op, ops.Pool) else self._shapes[0][1:])
         elif ops.is_eltwise(op, "product"):
             bound = prod(peaks)
         return torch.float32 if bound + self._bias_peak < FLOAT32_EXACT else torch.float64
-
-    def _softmax(self, x: Tensor) -> Tensor:
-        logits = x.flatten(1).double()
-        odds = ((logits - logits.detach().amax(1, keepdim=True)) * self.kernel.input_steps[0]).exp()
-        levels = odds * self.kernel.output.high / odds.sum(1, keepdim=True)
-        return straight_through(levels.detach().floor(), levels).float()
 
     def _detect(self, op: ops.Detection, inputs: Sequence[Tensor]) -> Tensor:
         assert self.kernel.priors is not None

@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qemu_tidl.cpu.fused_stage import FusedStage, fused_stage
+from qemu_tidl.cpu.geometry import Geometry
 from qemu_tidl.fixed.format import Format
-from qemu_tidl.fixed.fused_stage import FusedStage, fused_stage
 from qemu_tidl.fixed.gradients import to_bytes
-from qemu_tidl.fixed.sums import FLOAT32_EXACT, Geometry, partial_sum_bound, split, without_autocast
+from qemu_tidl.fixed.sums import FLOAT32_EXACT, partial_sum_bound, split, without_autocast
 
 _SIGN_BIT = 128
 _MAX_OUTLIERS = 10

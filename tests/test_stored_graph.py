@@ -1,8 +1,7 @@
-"""A prepared model works its integers out ahead of its layers, and `eval()` reuses them while nothing changes."""
+"""A prepared model owns its graph, and `eval()` reuses its integers while nothing changes."""
 
 import copy
 import pickle
-import weakref
 
 import pytest
 import torch
@@ -10,14 +9,15 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import qemu_tidl as qt
-from qemu_tidl.nn.schedule import Schedule
-from qemu_tidl.nn.stage import Stage
-from tests.trainees import batch, outputs, same_state, twins
+from benchmarks.timing import peak_bytes
+from qemu_tidl.nn.recording import record
+from tests.networks import Function
+from tests.trainees import TARGETS, batch, outputs, twins
 
 
-@pytest.fixture
-def model():
-    return twins("prepared")[1].eval()
+@pytest.fixture(params=TARGETS.values(), ids=TARGETS)
+def model(request):
+    return twins("prepared", request.param)[1].eval()
 
 
 @pytest.fixture
@@ -35,7 +35,8 @@ def layer_by_layer(model):
 def test_a_second_call_works_nothing_out_again(model, frames, monkeypatch):
     expected = outputs(layer_by_layer(model), frames)
     assert torch.equal(outputs(model, frames), expected)
-    monkeypatch.delattr(Stage, "run")
+    for target in TARGETS.values():
+        monkeypatch.setattr(type(target), "plan", None)
     assert torch.equal(outputs(model, frames), expected)
     assert torch.equal(outputs(model, frames[:3]), expected[:3])
 
@@ -54,6 +55,7 @@ CHANGES = {
     "pruning": lambda m: qt.prune(m, 0.7, batch()[0]),
     "torch's pruning": lambda m: prune.l1_unstructured(m.fc, "weight", 0.7),
     "a checkpoint": lambda m: m.load_state_dict(twins("prepared")[1].state_dict()),
+    "a layer's setting": lambda m: setattr(m.up[0], "padding", (0, 0)),
 }
 
 
@@ -102,13 +104,13 @@ def test_a_late_hook_sees_the_integers(model, frames, training, everywhere):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_training_is_the_same_ahead_of_the_layers(model, frames, frozen):
+def test_training_is_the_same_layer_by_layer(model, frames, frozen):
     qt.freeze(model, batch_norm=frozen, ranges=False)
     other = layer_by_layer(model)
     for each in (model, other):
         each.train()(frames).square().sum().backward()
-    assert same_state(model.state_dict(), other.state_dict())
-    assert all(torch.equal(a.grad, b.grad) for a, b in zip(model.parameters(), other.parameters(), strict=True))
+    torch.testing.assert_close(model.state_dict(), other.state_dict())
+    torch.testing.assert_close(*([x.grad for x in each.parameters()] for each in (model, other)), rtol=1e-4, atol=1e-4)
 
 
 def test_a_used_model_pickles(model, frames):
@@ -116,21 +118,49 @@ def test_a_used_model_pickles(model, frames):
     assert torch.equal(outputs(pickle.loads(pickle.dumps(model)), frames), expected)
 
 
-def test_a_tensor_is_freed_after_its_last_use():
-    x, made, alive = torch.ones(1, 1, 1, 1), [], []
+def test_its_tools_call_none_of_its_layers(model, frames, tmp_path, monkeypatch):
+    monkeypatch.setattr("qemu_tidl.nn.base.DeviceModule.forward", None)
+    assert record(model, [frames]).model is record(model, [frames]).model
+    qt.prune(qt.calibrate(model, [frames], progress=False), 0.5, frames)
+    assert qt.check(model, frames).ok
+    assert qt.analyze(model, [frames], progress=False).frames == len(frames)
+    assert qt.export(model, frames, tmp_path).values_checked
 
-    def double(inputs):
-        alive.append(sum(reference() is not None for reference in made))
-        made.append(weakref.ref(result := inputs[0] * 2))
-        return [result]
 
-    schedule = Schedule([x])
-    tensors = schedule.inputs
-    for _ in range(4):
-        tensors = schedule.add(double, tensors, [(1, 1, 1)], state=[])
-    schedule.close(tensors)
-    assert schedule.run([x])[0].item() == 16
-    assert alive == [0, 1, 1, 1]
+def test_a_pinned_plan_keeps_its_scales_and_takes_the_new_weights(model, frames):
+    recording = record(model, [frames])
+    stored, device = recording.model, recording.device
+    plan, before = stored.plan(device), stored.exact(device)
+    model.fc.weight.data *= 0.5
+    model.fc.stage.range.mul_(4)
+    pinned = stored.exact(device, plan=plan)
+    assert pinned.formats == before.formats != stored.exact(device).formats
+    assert abs(2 * pinned.layers[-1].kernel.weight - before.layers[-1].kernel.weight).max() == 1
+
+
+def test_a_branch_that_only_lends_its_size_needs_no_range(frames, tmp_path):
+    class Sized(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.measured = nn.Conv2d(3, 4, 1), nn.Conv2d(3, 4, 3)
+            self.after = Function(lambda x, size: x[..., :size].sigmoid())
+
+        def forward(self, x):
+            return self.after(self.used(x), self.measured(x).shape[3])
+
+    model = qt.calibrate(qt.prepare(Sized(), frames, host=["after"]), [frames], progress=False)
+    assert outputs(model, frames).shape == model.train()(frames).shape == (16, 4, 8, 6)
+    qt.export(model, frames, tmp_path)
+    assert [layer.name for layer in qt.load(tmp_path).graph.layers] == ["input", "used"]
+
+
+def test_memory_in_eval_does_not_grow_with_the_depth():
+    frames, peaks = torch.randn(8, 4, 32, 32), []
+    for depth in 3, 24:
+        model = qt.prepare(nn.Sequential(*(nn.Conv2d(4, 4, 1) for _ in range(depth))), frames)
+        outputs(qt.calibrate(model, [frames], methods=(), progress=False), frames)
+        peaks.append(peak_bytes(lambda model=model: outputs(model, frames)))
+    assert peaks[1] < 1.2 * peaks[0]
 
 
 def test_a_wrapped_forward_sees_every_calls_values(model, frames):

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qemu_tidl.cpu.geometry import Geometry
 from qemu_tidl.fixed.format import Format
-from qemu_tidl.fixed.sums import FLOAT32_EXACT, Geometry, centred, float32_is_trusted, partial_sum_bound
+from qemu_tidl.fixed.sums import FLOAT32_EXACT, centred, float32_is_trusted, partial_sum_bound
 
 _FEWEST_PRODUCTS = 128  # per part; with fewer, adding the parts up costs more than a second convolution
 _BIAS_ROOM = FLOAT32_EXACT / 16

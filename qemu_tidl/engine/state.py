@@ -1,0 +1,122 @@
+"""What a model keeps for one device layer, beside the user's parameters."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qemu_tidl.engine.source import Transform
+from qemu_tidl.errors import TidlError
+from qemu_tidl.graph import ops
+from qemu_tidl.graph.graph import Layer
+from qemu_tidl.targets.base import Placement, Span
+
+CHECKPOINT_VERSION = 1
+UNSET = (1.0, -1.0)
+"""A range whose ends are swapped. NaN would spoil averaging and comparing checkpoints."""
+
+ADJUSTMENTS = ("input_gain", "output_gain", "weight_shift", "bias_shift", "keep")
+
+
+class LayerState(nn.Module):
+    """Buffers that calibration sets, training moves, and `eval()` leaves alone. The adjustments are None until set.
+
+    range: the lowest and highest real output. A layer without one covers what its input does.
+    clip: the share of a batch's extremes that training moves the range toward.
+    version: the checkpoint's format.
+    input_gain, output_gain: per-channel factors that cancel between neighbouring layers, whatever the weights.
+    weight_shift, bias_shift: small corrections of the rounding.
+    keep: which weights survive pruning.
+    """
+
+    range: Tensor | None
+    clip: Tensor
+    input_gain: Tensor | None
+    output_gain: Tensor | None
+    weight_shift: Tensor | None
+    bias_shift: Tensor | None
+    keep: Tensor | None
+
+    revision = 0
+    """It counts the changes after which training must not go on with the plan that it holds."""
+    fixed_range: Span | None = None
+    """For an input whose range the user has given."""
+
+    def __init__(self, ranged: bool = True, device: Any = None) -> None:
+        super().__init__()
+        for name in ADJUSTMENTS:
+            self.register_buffer(name, None)
+        self.register_buffer("range", torch.tensor(UNSET, dtype=torch.float32, device=device) if ranged else None)
+        if ranged:
+            self.register_buffer("clip", torch.ones((), dtype=torch.float32, device=device))
+            self.register_buffer("version", torch.tensor(CHECKPOINT_VERSION, device=device))
+        self.frozen = False
+        self.placement: Placement = None
+        """For a layer that runs alone, as a drop-in does, and so cannot see its neighbours."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if getattr(self, name, self) is not value:
+            vars(self)["revision"] = self.revision + 1
+        super().__setattr__(name, value)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.revision += 1
+        return super()._apply(*args, **kwargs)
+
+    @property
+    def is_adjusted(self) -> bool:
+        return any(self._buffers[name] is not None for name in ADJUSTMENTS)
+
+    @property
+    def is_unset(self) -> bool:
+        return self.range is not None and bool(self.range[0] > self.range[1])
+
+    @property
+    def follows_batches(self) -> bool:
+        """Whether a forward pass moves its range."""
+        return self.training and not self.frozen and self.range is not None and not self.fixed_range
+
+    def forget_calibration(self) -> None:
+        """The gains stay: they cancel between layers whatever the weights are."""
+        if self.range is not None:
+            self.range.copy_(self.range.new_tensor(self.fixed_range or UNSET))
+            self.clip.fill_(1)
+        self.weight_shift = self.bias_shift = None
+        self.revision += 1
+
+    def fit(self, layer: Layer, upgrade: Transform | None) -> None:
+        """Bring a checkpoint's corrections to the shape that the layer's weights have on this target."""
+        for name in ("weight_shift", "keep"):
+            stored = self._buffers[name]
+            if stored is not None and isinstance(layer.op, ops.Weighted) and stored.shape != layer.op.weight_shape:
+                with torch.inference_mode(False), suppress(RuntimeError):
+                    stored = upgrade(stored.clone()) if upgrade else stored
+                if stored.shape != layer.op.weight_shape:
+                    raise TidlError(
+                        f"Layer '{layer.name}' was calibrated or pruned for another target or input size, where its "
+                        "kernel has another size. Load the float weights, and calibrate or prune again."
+                    )
+                setattr(self, name, stored)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if self.range is None:
+            return
+        if prefix + "range" not in state_dict:  # a float checkpoint: other weights need other ranges
+            self.forget_calibration()
+            self.keep = None
+            return
+        version = int(state_dict.get(prefix + "version", CHECKPOINT_VERSION))
+        if version > CHECKPOINT_VERSION:
+            raise TidlError(f"The checkpoint has format version {version}, from a later release. Upgrade qemu_tidl.")
+        for name in ADJUSTMENTS:  # torch loads only into buffers that exist
+            stored = state_dict.get(prefix + name)
+            setattr(self, name, None if stored is None else torch.empty_like(stored, device=self.range.device))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self.revision += 1
+        if self.fixed_range:  # what the caller asked for outranks the checkpoint
+            self.forget_calibration()
+
+
+STATELESS = LayerState(ranged=False).eval()
+"""For the layers that belong to no module. Nothing changes it."""

@@ -1,0 +1,96 @@
+"""How ranges follow the batches, for all layers at once and alike in all processes of a distributed run."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from qemu_tidl.engine.fixed_tensor import FixedTensor
+from qemu_tidl.engine.node import Node
+from qemu_tidl.engine.readback import on_host
+from qemu_tidl.engine.training.encoders import LiveEncoder
+from qemu_tidl.engine.training.layers import extremes_of
+from qemu_tidl.fixed.sums import centred
+from qemu_tidl.graph.graph import Graph
+from qemu_tidl.runtime.operations import activate, float_sums, merged_pool_in_float, run_in_float
+from qemu_tidl.targets.base import Parameters
+
+# What saturates gets no gradient, so a range must keep up with a layer that grows. It can shrink at leisure.
+_GROWTH, _DECAY = 0.5, 0.05
+
+
+class RangeTracker:
+    """Its vectors have two entries per layer. The lower end is negated, so that wider is larger at both ends."""
+
+    def __init__(self, nodes: Sequence[Node], device: torch.device) -> None:
+        self.nodes, columns = nodes, []
+        for node in nodes:
+            (floor, cap), rates = node.layer.activation.bounds, (_GROWTH, _DECAY) if node.layer.inputs else (1.0, 0.0)
+            columns += [(-1, -cap, -floor, -rates[0], -rates[1]), (1, floor, cap, *rates)]
+        table = torch.from_numpy(np.array(columns, np.float32).reshape(-1, 5).T.copy()).to(device, non_blocking=True)
+        self._signs, self._least, self._most, self._growth, self._decay = table
+
+    def units(self, steps: Sequence[float]) -> Tensor:
+        """What turns each layer's extremes into ends of its range, given the real value of one of its levels."""
+        clips = torch.stack([node.state.clip for node in self.nodes])
+        signed = torch.from_numpy(np.outer(steps, [-1, 1]).astype(np.float32)).to(clips.device, non_blocking=True)
+        return (signed * clips[:, None]).flatten()
+
+    def follow(self, extremes: list[Tensor], units: Tensor, ranges: Tensor) -> None:
+        """`extremes` has each layer's lowest and highest value in this batch, and `ranges` their ranges so far."""
+        change = self._widest(extremes, units).addcmul_(ranges, self._signs, value=-1)
+        change *= torch.where(change > 0, self._growth, self._decay)
+        torch._foreach_add_([node.state._buffers["range"] for node in self.nodes], change.split(2))  # type: ignore[misc]
+
+    def start(self, real_extremes: list[Tensor]) -> None:
+        """Set the ranges to this batch's."""
+        ends = self._widest(real_extremes, self.units([1.0] * len(self.nodes))) * self._signs
+        for node, span in zip(self.nodes, ends.split(2), strict=True):
+            assert node.state.range is not None
+            node.state.range.copy_(span)
+
+    def _widest(self, extremes: list[Tensor], units: Tensor) -> Tensor:
+        ends = torch.stack(extremes) * units
+        if dist.is_available() and dist.is_initialized():
+            dist.all_reduce(ends, dist.ReduceOp.MAX)
+        return ends.clamp_(self._least, self._most)
+
+
+def unset_nodes(nodes: Sequence[Node]) -> set[Node]:
+    """Those that take their first range from a batch. An input does only if it would follow batches anyway."""
+    ranged = [x for x in nodes if x.state.range is not None and (x.layer.inputs or x.state.follows_batches)]
+    spans = on_host([node.state.range for node in ranged])
+    return {node for node, (low, high) in zip(ranged, spans, strict=True) if low > high}
+
+
+def start_ranges(
+    graph: Graph,
+    nodes: Sequence[Node],
+    parameters: Sequence[Parameters],
+    live: LiveEncoder | None,
+    inputs: Mapping[int, FixedTensor],
+    unset: Collection[Node],
+) -> None:
+    """Give the layers that were never calibrated this batch's ranges, from one pass in float."""
+    extremes, live_sums = {}, live.in_float() if live else {}
+
+    def visit(item: tuple[Node, Parameters], values: list[Tensor]) -> Sequence[Tensor]:
+        (node, own), layer = item, item[0].layer
+        if not values:
+            x = inputs[layer.outputs[0]]
+            real = centred(x.values, x.format) * x.format.true_scale
+        elif layer.op.accumulates:
+            real = activate(
+                layer, own, live_sums[node](values[0]) if node in live_sums else float_sums(layer, own, values)
+            )
+        else:
+            return run_in_float(layer, own, values)
+        if node in unset:
+            extremes[node] = extremes_of(real)
+        return [merged_pool_in_float(layer, real)]
+
+    graph.walk(zip(nodes, parameters, strict=True), visit, keep_all=False)
+    device = next(iter(inputs.values())).values.device
+    RangeTracker(list(extremes), device).start([end for ends in extremes.values() for end in ends])
