@@ -146,14 +146,14 @@ def all_zeros(site: Site) -> np.ndarray:
 def other_weights(site: Site) -> np.ndarray | None:
     if not isinstance(site.layer.op, ops.Weighted):
         return None
-    kernels = []
-    for layer, kernel in site.program.network:
+    formulas = []
+    for layer, formula in site.program.network:
         if layer is site.layer:
-            weight = np.asarray(kernel.weight)
-            kernel = replace(kernel, weight=site.rng.permuted(weight))
-        kernels.append(kernel)
+            weight = np.asarray(formula.weight)
+            formula = replace(formula, weight=site.rng.permuted(weight))
+        formulas.append(formula)
     network = replace(site.program.network)
-    vars(network)["kernels"] = tuple(kernels)
+    vars(network)["kernels"] = tuple(formulas)
     return qt.Program(network).run_layer(site.layer, site.inputs)[0]
 
 

@@ -144,7 +144,7 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    print(f"{machine()}, int8 kernels {'on' if int8_is_exact() else 'off'}, target {options.target}")
+    print(f"{machine()}, int8 routines {'on' if int8_is_exact() else 'off'}, target {options.target}")
     for name in options.parts or parts:
         parts[name](options)
 

@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from qemu_tidl.analysis.compare import compare
     from qemu_tidl.deploy.export import export
     from qemu_tidl.errors import TidlError
+    from qemu_tidl.frontends.from_onnx.reader import read_onnx
+    from qemu_tidl.frontends.from_torch.prepare import prepare
     from qemu_tidl.frontends.loading import load_model
-    from qemu_tidl.frontends.onnx_reader import read_onnx
-    from qemu_tidl.frontends.prepare import prepare
     from qemu_tidl.nn.controls import freeze
     from qemu_tidl.runtime.program import Program, load
     from qemu_tidl.targets.base import History
@@ -33,8 +33,8 @@ _HOMES = {
     "freeze": "nn.controls",
     "load": "runtime.program",
     "load_model": "frontends.loading",
-    "read_onnx": "frontends.onnx_reader",
-    "prepare": "frontends.prepare",
+    "read_onnx": "frontends.from_onnx.reader",
+    "prepare": "frontends.from_torch.prepare",
 }
 
 __all__ = [

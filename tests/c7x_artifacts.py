@@ -67,21 +67,21 @@ def image_of(network):
 
     entry(DATA, (), 0, graph.shapes[1], 6)
     for layer, record in zip(graph.layers, network.records, strict=True):
-        op, kernel, stored, (data_id,) = layer.op, record.kernel, record.stored, layer.outputs
+        op, formula, stored, (data_id,) = layer.op, record.formula, record.stored, layer.outputs
         kind = {ops.Input: CONVERTER, ops.Conv: CONVOLUTION, ops.Eltwise: ELTWISE}.get(type(op), POOLING)
-        put = entry(kind, layer.inputs or (0,), data_id, graph.shapes[data_id], int(kernel.output.signed))
+        put = entry(kind, layer.inputs or (0,), data_id, graph.shapes[data_id], int(formula.output.signed))
         put(TYPE + 4, "i", not record.multiplies)
-        put(TENSOR + 32, "f", kernel.output.inverse_scale)
-        put(TENSOR + 36, "i", kernel.output.zero_point)
+        put(TENSOR + 32, "f", formula.output.inverse_scale)
+        put(TENSOR + 36, "i", formula.output.zero_point)
         if not record.multiplies and op.accumulates:
-            put(TENSOR + 68, "i", int(np.ravel(kernel.shift)[0]))
+            put(TENSOR + 68, "i", int(np.ravel(formula.shift)[0]))
         if kind == CONVOLUTION:
             window = op.window
-            put(0, "i", appended(kernel.weight, "i1"))
+            put(0, "i", appended(formula.weight, "i1"))
             put(44, "i", op.in_channels, op.out_channels, op.groups)
             put(56, "i", *window.kernel, *window.stride, *window.dilation, *window.padding)
             if record.multiplies:
-                parts = (stored["bias"], "<i4"), (kernel.multiplier, "u1"), (kernel.shift, "u1")
+                parts = (stored["bias"], "<i4"), (formula.multiplier, "u1"), (formula.shift, "u1")
                 put(24, "i", *(appended(*part) for part in parts))
             else:
                 put(4, "i", appended(stored["bias"], "<i2"))

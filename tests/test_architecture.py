@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 # Each part imports only from itself and from those before it.
 ORDER = [
     "errors", "files", "progress", "fixed", "graph", "targets", "cpu", "runtime", "engine", "nn", "frontends",
-    "tuning", "analysis", "deploy", "reports", "cli", "__main__", "__init__",
+    "tuning", "analysis", "deploy", "eve_tools", "reports", "cli", "__main__", "__init__",
 ]  # fmt: skip
 PUBLIC = {
     qt: """History Program TidlError analyze calibrate check compare export freeze load load_model nn prepare prune

@@ -9,7 +9,7 @@ import qemu_tidl as qt
 from qemu_tidl.graph import ops
 from qemu_tidl.nn.recording import record
 from qemu_tidl.targets import C7x
-from qemu_tidl.targets.c7x.target import SOCS
+from qemu_tidl.targets.c7x.device import SOCS
 from tests.c7x_reference import Reference
 from tests.networks import Function, Join, Swap, cat, random_network
 
@@ -153,7 +153,7 @@ def test_a_dead_layer_that_narrows_shifts_by_at_least_8(weight, bias, scale_type
     float_model, data = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1), nn.ReLU()), torch.randn(2, 3, 4, 4)
     nn.init.constant_(float_model[1].weight, weight), nn.init.constant_(float_model[1].bias, bias)
     model = calibrated(float_model, data, C7x("tda4vm", scale_type=scale_type, layers_16bit=["0"]))
-    assert assert_all_agree(model, data[:1], tmp_path)[1].network.records[2].kernel.shift >= 8
+    assert assert_all_agree(model, data[:1], tmp_path)[1].network.records[2].formula.shift >= 8
 
 
 @pytest.mark.parametrize("gain", [0, 1e-7, 1e-5, 1e-3])
@@ -174,9 +174,9 @@ def test_under_free_scales_a_join_keeps_the_gain_of_each_input(join, tmp_path):
         left, right = nn.Conv2d(3, 4, 1, bias=False), nn.Conv2d(3, 4, 1, bias=False)
         right.weight.data *= ratio
         network = record(calibrated(Join(left, right, Function(join)), data, C7x("tda4vm")), [data]).exact().network
-        layer, kernel = list(network)[-1]
-        for gain, data_id in zip(kernel.gains, layer.inputs, strict=True):
-            assert gain * network.formats[data_id].inverse_scale > 0.98 * kernel.accumulator_scale
+        layer, formula = list(network)[-1]
+        for gain, data_id in zip(formula.gains, layer.inputs, strict=True):
+            assert gain * network.formats[data_id].inverse_scale > 0.98 * formula.accumulator_scale
 
 
 def test_a_relu6_behind_an_add_still_cuts_off_at_6(tmp_path):

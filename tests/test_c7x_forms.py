@@ -142,7 +142,7 @@ def test_a_classifier_stays_on_the_multiplier_path(flattens, tmp_path):
     head = [nn.Flatten(), nn.Linear(4, 5)] if flattens else [nn.Conv2d(4, 5, 1), nn.Flatten()]
     assert_is_the_same_function(nn.Sequential(nn.AdaptiveAvgPool2d(1), *head), C7x(), (8, 8), tmp_path)
     network = qt.load(tmp_path, soc="am68a").network
-    assert [record.multiplies for record in network.records if record.kernel.weight is not None] == [True, True]
+    assert [record.multiplies for record in network.records if record.formula.weight is not None] == [True, True]
 
 
 def test_calibration_leaves_a_prelu_one_layer(tmp_path):

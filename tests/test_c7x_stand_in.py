@@ -91,8 +91,8 @@ def write_folder(folder, nodes, **options):
     folder.mkdir(exist_ok=True)
     onnx.save(onnx_of(nodes), folder / "model.onnx")
     (folder / "ranges.prototxt").write_text(prototxt_of(nodes))
-    given = OPTIONS | {f"advanced_options:{key}": value for key, value in options.items()}
-    (folder / "compile_options.json").write_text(json.dumps(given, indent=1))
+    declared = OPTIONS | {f"advanced_options:{key}": value for key, value in options.items()}
+    (folder / "compile_options.json").write_text(json.dumps(declared, indent=1))
     return folder
 
 
@@ -152,7 +152,7 @@ def test_options_under_which_the_integers_would_be_others_are_refused(options, w
 def test_a_deconvolution_behind_a_16_bit_layer_ends_virtual_borders(tmp_path):
     nodes = [CONV, node("ConvTranspose", "a,up", "y", strides=[2, 2])]
     network = qt.load(write_folder(tmp_path, nodes, output_feature_16bit_names_list="a,"), soc="am68a").network
-    widths = {layer.name: kernel.output.bits for layer, kernel in network}
+    widths = {layer.name: formula.output.bits for layer, formula in network}
     assert widths == {"x_netFormat": 8, "a": 16, "y_netFormat": 16}
 
 

@@ -20,7 +20,7 @@ from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
 from qemu_tidl.runtime.integer_layer import IntegerLayer
 from qemu_tidl.targets import C7x, Eve
-from qemu_tidl.targets.base import Kernel, Operand
+from qemu_tidl.targets.base import Formula, Operand
 from qemu_tidl.targets.c7x.multiplier_path import fit
 from tests import c7x_reference
 from tests.networks import Function, Join
@@ -84,10 +84,10 @@ def test_rounding_away_from_zero_at_its_edges(wrap):
 
 def test_a_product_beyond_float64_is_exact():
     tie = -(-(2**52 + 2**44) // 255)  # the first accumulator that rounds up to 129
-    kernel = Kernel(Format(1, True, 16), gains=(1, 1), bias=np.array([tie * 128.0]), multiplier=255, shift=52)
+    formula = Formula(Format(1, True, 16), gains=(1, 1), bias=np.array([tie * 128.0]), multiplier=255, shift=52)
     operands = [Operand(Format(1, True, 16), (1, 1, 400))] * 2
     x = torch.arange(-300.0, 100).view(1, 1, 1, -1)
-    (levels,) = IntegerLayer(Layer("sum", ops.Eltwise("sum")), kernel, operands)([x, x * 0])
+    (levels,) = IntegerLayer(Layer("sum", ops.Eltwise("sum")), formula, operands)([x, x * 0])
     assert levels.ravel().tolist() == [c7x_reference.rs((tie * 128 + n) * 255, 52) for n in range(-300, 100)]
     assert len(levels.unique()) == 2
 
@@ -120,9 +120,9 @@ def test_the_folder_holds_what_the_compiler_needs(target, options, tmp_path):
 def test_snapped_weights_leave_the_multiplier_no_error(tmp_path):
     data = torch.randn(2, 3, 8, 8)
     qt.export(calibrated(nn.Conv2d(3, 64, 3), data, C7x()), data, tmp_path)
-    kernel = qt.load(tmp_path).network.kernels[1]
-    assert (np.abs(kernel.weight).max((1, 2, 3)) == 127).all()
-    assert np.allclose(kernel.gain * kernel.accumulator_scale, kernel.output.inverse_scale, rtol=1e-6)
+    formula = qt.load(tmp_path).network.formulas[1]
+    assert (np.abs(formula.weight).max((1, 2, 3)) == 127).all()
+    assert np.allclose(formula.gain * formula.accumulator_scale, formula.output.inverse_scale, rtol=1e-6)
 
 
 def test_export_notices_when_the_compiler_would_derive_other_integers(tmp_path, monkeypatch):
@@ -164,7 +164,7 @@ def test_a_prelu_keeps_its_scale_before_a_large_bias(bias, tmp_path):
     _, trace = assert_all_agree(calibrated(float_model, data, C7x()), data[:1], tmp_path)
     # A narrower range undoes the compiler's headroom as far as it can. Beyond that, a copy hides the bias.
     assert ("1.copy" in [tensor.name for tensor in trace.values()]) == (bias > 100)
-    assert bias > 100 or trace.network.records[2].given.range.high < trace["1"].real.max()
+    assert bias > 100 or trace.network.records[2].declared.range.high < trace["1"].real.max()
 
 
 def test_drop_ins_that_never_met_their_neighbours_export_what_eval_then_computes(tmp_path):
@@ -219,4 +219,4 @@ def test_the_input_keeps_its_scale_before_a_large_bias(tmp_path):
     float_model.bias.data.fill_(20)
     _, trace = assert_all_agree(calibrated(float_model, data, C7x("tda4vm", scale_type=0)), data[:1], tmp_path)
     assert trace[0].format.inverse_scale == 8
-    assert trace.network.records[0].given.range.high < 8
+    assert trace.network.records[0].declared.range.high < 8

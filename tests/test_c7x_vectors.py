@@ -13,7 +13,7 @@ from qemu_tidl.graph.window import Window
 from qemu_tidl.runtime.integer_layer import IntegerLayer, quantize_input
 from qemu_tidl.targets.base import Operand
 from qemu_tidl.targets.c7x import compiler, shift_path
-from qemu_tidl.targets.c7x.record import Given, Job, Options, Peaks, Range, Role, f32
+from qemu_tidl.targets.c7x.record import Declared, Job, Options, Peaks, Range, Role, f32
 from qemu_tidl.targets.c7x.roles import Paths
 
 pytestmark = pytest.mark.vectors
@@ -49,7 +49,7 @@ def op_of(spec, arrays, weight):
 
 def network_of(specs, arrays):
     """The graph, and by layer number what the compiler was given. A constant joins the MatMul that reads it."""
-    layers, givens = [], {}
+    layers, declarations = [], {}
     for number, spec in enumerate(specs):
         if spec["op"] == "const":
             continue
@@ -64,30 +64,30 @@ def network_of(specs, arrays):
         bounds = Range(*map(f32, ends), clips=spec["act"] in ("clip", "relu6"))
         activation = ACTIVATIONS.get(spec["act"], Activation.NONE)
         layers.append(Layer(str(number), op_of(spec, own, weight), tuple(inputs), (number,), activation))
-        givens[number] = Given(bounds, weight, own.get("float_b"), own.get("float_slope"))
-    return Graph(tuple(layers), (len(specs) - 1,)), givens
+        declarations[number] = Declared(bounds, weight, own.get("float_b"), own.get("float_slope"))
+    return Graph(tuple(layers), (len(specs) - 1,)), declarations
 
 
 def derived_fields(record):
-    kernel, stored = record.kernel, record.stored
+    formula, stored = record.formula, record.stored
     return {
-        "S": kernel.output.inverse_scale,
-        "z": kernel.output.zero_point,
-        "r": kernel.shift,
+        "S": formula.output.inverse_scale,
+        "z": formula.output.zero_point,
+        "r": formula.shift,
         "Sw": stored.get("weight_scale"),
         "Sb": stored.get("bias_scale"),
         "Ss": stored.get("slope_scale"),
-        "wq": kernel.weight,
+        "wq": formula.weight,
         "bq": stored.get("bias", 0),
         "slopeq": stored.get("slope"),
-        "m": stored.get("multiplier", kernel.multiplier),
-        "n": stored.get("shift", kernel.shift),
-        "c": kernel.gains,
+        "m": stored.get("multiplier", formula.multiplier),
+        "n": stored.get("shift", formula.shift),
+        "c": formula.gains,
     }
 
 
 def differences(settings, specs, arrays):
-    graph, givens = network_of(specs, arrays)
+    graph, declarations = network_of(specs, arrays)
     options = Options(settings["scale_type"], bool(settings["calibration_flags"] & 64), bool(settings["prequantized"]))
     roles = Paths("am68a", settings["scale_type"], "11_02_04_00").roles(
         graph, graph.shapes if settings["bits"] == 16 else ()
@@ -96,14 +96,14 @@ def differences(settings, specs, arrays):
         i: Format(float(arrays[i]["S"]), specs[i]["dtype"][0] == "i", settings["bits"], int(arrays[i]["z"]))
         for i in graph.inputs
     }
-    records = compiler.compile_graph(graph, list(givens.values()), roles, options, known)
-    formats = {layer.outputs[0]: record.kernel.output for layer, record in zip(graph.layers, records, strict=True)}
+    records = compiler.compile_graph(graph, list(declarations.values()), roles, options, known)
+    formats = {layer.outputs[0]: record.formula.output for layer, record in zip(graph.layers, records, strict=True)}
     values = {i: torch.from_numpy(arrays[i]["y"].astype(f32))[None] for i in graph.inputs}
     for layer, record, role in zip(graph.layers, records, roles, strict=True):
         if not layer.inputs:
             continue
         (number,), operands = layer.outputs, [Operand(formats[i], graph.shapes[i]) for i in layer.inputs]
-        (values[number],) = IntegerLayer(layer, record.kernel, operands)([values[i] for i in layer.inputs])
+        (values[number],) = IntegerLayer(layer, record.formula, operands)([values[i] for i in layer.inputs])
         ours = derived_fields(record) | {"y": values[number][0].numpy(), "dtype": formats[number].dtype.name}
         expected = arrays[number] | {"dtype": specs[number]["dtype"]}
         if layer.op.has_range:
@@ -142,10 +142,10 @@ def test_c7x_reproduces_a_subgraph_compiled_for_tda4vm(shared):
     def field(layer, offset, dtype="<i4"):
         return np.frombuffer(net, dtype, 1, 160 + 1800 * layer + offset)[0]
 
-    def derived(layer, op, inputs, given, peaks, **more):
+    def derived(layer, op, inputs, declared, peaks, **more):
         bounds = Range(field(layer, 1696, "<f4"), field(layer, 1700, "<f4"), clips=False)
-        record = compiler.derive(Job(op, inputs, Given(bounds, *given), peaks, Role(), Options(0), **more))
-        assert (record.kernel.output.inverse_scale, record.stored.get("shift", record.kernel.shift)) == (
+        record = compiler.derive(Job(op, inputs, Declared(bounds, *declared), peaks, Role(), Options(0), **more))
+        assert (record.formula.output.inverse_scale, record.stored.get("shift", record.formula.shift)) == (
             field(layer, 1704, "<f4"),
             field(layer, 1740),
         )
@@ -158,16 +158,16 @@ def test_c7x_reproduces_a_subgraph_compiled_for_tda4vm(shared):
     peaks = Peaks(np.array([128 / weight_scale]), 128 / bias_scale)
     shape = (512, 2, 25)
     finest = shift_path.finest_scale(Role(), [(peaks, Role())], 0)
-    converter = derived(1, ops.Input(shape), [], (), Peaks(), finest_scale=finest).kernel
+    converter = derived(1, ops.Input(shape), [], (), Peaks(), finest_scale=finest).formula
     operands = [Operand(converter.output, shape)]
     frames = quantize_input(torch.from_numpy(read("*raw_data.bin", "<f4")).view(3, *shape), converter)
     expected = read("*stats_tool_out.bin", "<f4").reshape(3, 24, 1, 512).transpose(0, 3, 2, 1)
 
     def share_that_matches(offsets):
         conv = derived(2, op, operands, (weight / weight_scale, (bias + offsets) / bias_scale), peaks, rectifies=True)
-        assert np.array_equal(conv.kernel.weight, weight)
-        (levels,) = IntegerLayer(Layer("conv", op), conv.kernel, operands)([frames])
-        return (conv.kernel.output.to_real(levels.numpy()) == expected).mean()
+        assert np.array_equal(conv.formula.weight, weight)
+        (levels,) = IntegerLayer(Layer("conv", op), conv.formula, operands)([frames])
+        return (conv.formula.output.to_real(levels.numpy()) == expected).mean()
 
     # The outputs date from one bias update before the file was written.
     assert round(share_that_matches(0), 3) == 0.991

@@ -135,13 +135,13 @@ def test_tuned_networks_are_exact_and_stay_within_ti_s_values(seed, drop_in, tmp
     model, data = random_network(seed, Eve(4 + seed % 9), drop_in=drop_in, calibrate=False)
     assert_all_agree(qt.calibrate(model, [data]), data[:1], tmp_path)
     network = record(model, [data]).exact().network
-    for (layer, kernel), stored in zip(network, network.records, strict=True):
-        assert q_of(kernel.output) <= bounds.MAX_Q
-        assert kernel.multiplier <= bounds.MAX_MULTIPLIER
+    for (layer, formula), stored in zip(network, network.records, strict=True):
+        assert q_of(formula.output) <= bounds.MAX_Q
+        assert formula.multiplier <= bounds.MAX_MULTIPLIER
         if stored.weight and stored.bias:
             assert q_of(network.formats[layer.inputs[0]]) * stored.weight.q // stored.bias.q <= bounds.MAX_BIAS_FACTOR
         if stored.weight:  # every known way of rounding Q agrees on a whole divisor
-            assert max(map(abs, stored.range)) % kernel.output.high == 0
+            assert max(map(abs, stored.range)) % formula.output.high == 0
 
 
 @pytest.mark.parametrize("target", [Eve(), C7x(soc="am68a"), C7x(soc="tda4vm")], ids=["eve", "am68a", "tda4vm"])

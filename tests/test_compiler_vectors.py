@@ -73,11 +73,11 @@ def integer_layers(expected):
 
 def assert_equals_the_compiler(program, expected, case):
     network, layers = program.network, integer_layers(expected)
-    graph, kernels = (
+    graph, formulas = (
         network.graph,
         {layer.name: (layer, record) for layer, record in zip(network.graph.layers, network.records, strict=True)},
     )
-    assert sorted(kernels) == sorted(x["name"] for x in layers.values())
+    assert sorted(formulas) == sorted(x["name"] for x in layers.values())
     arrays = dict(np.load(case / "arrays.npz"))
     theirs = {x["name"]: (index, x) for index, x in layers.items()}
     names = {x["id"]: x["name"] for x in layers.values()}
@@ -86,24 +86,24 @@ def assert_equals_the_compiler(program, expected, case):
     quantized = program.quantize(reals) if len(reals) > 1 else [program.quantize(reals[0])]
     assert all(np.array_equal(x.ravel(), y.ravel()) for x, y in zip(quantized, frames, strict=True))
     trace = program.run(frames if len(frames) > 1 else frames[0])
-    for name, (layer, record) in kernels.items():
-        (index, wanted), kernel, stored = theirs[name], record.kernel, record.stored
+    for name, (layer, record) in formulas.items():
+        (index, wanted), formula, stored = theirs[name], record.formula, record.stored
         assert wanted["type"] == "TIDL_DataLayer" or wanted["type"] == f"TIDL_{layer_type(layer.op)}Layer", name
         assert layer.outputs == (wanted["id"],), name
         assert [graph.tensor_name(i) for i in layer.inputs] == [names[i] for i in wanted["inputs"] if i in names], name
         assert graph.shapes[layer.outputs[0]] == ops.as_shape(wanted["shape"]), name
-        assert (kernel.output.dtype.name, kernel.output.zero_point) == (wanted["dtype"], wanted["z"]), name
-        assert kernel.output.inverse_scale == wanted["S"], name
+        assert (formula.output.dtype.name, formula.output.zero_point) == (wanted["dtype"], wanted["z"]), name
+        assert formula.output.inverse_scale == wanted["S"], name
         ours = {
             "y": trace[name].values,
-            "w": kernel.weight,
+            "w": formula.weight,
             "b": stored.get("bias", 0),
-            "m": stored.get("multiplier", kernel.multiplier),
-            "n": stored.get("shift", kernel.shift),
+            "m": stored.get("multiplier", formula.multiplier),
+            "n": stored.get("shift", formula.shift),
             "slope": stored.get("slope"),
         }
-        if isinstance(layer.op, ops.Gemm) and arrays[f"l{index}.w"].shape != kernel.weight.shape:
-            ours["w"] = kernel.weight.T
+        if isinstance(layer.op, ops.Gemm) and arrays[f"l{index}.w"].shape != formula.weight.shape:
+            ours["w"] = formula.weight.T
         for field, values in ours.items():
             if (recorded := arrays.get(f"l{index}.{field}", wanted.get(field))) is not None:
                 assert np.all(np.ravel(values) == np.ravel(recorded)), f"{name}: {field}"
@@ -164,7 +164,7 @@ def test_the_built_binaries_run_to_their_traces(vectors):
             i: np.fromfile(traces[i], formats[i].dtype).reshape(graph.shapes[i]) for i in graph.shapes if i in traces
         }
         values |= {
-            layer.outputs[0]: kernel.table for layer, kernel in program.network if isinstance(layer.op, ops.Constant)
+            layer.outputs[0]: formula.table for layer, formula in program.network if isinstance(layer.op, ops.Constant)
         }
         emulated = [layer for layer in graph.layers if not isinstance(layer.op, ops.Unsupported)]
         for layer in filter(lambda layer: layer.inputs, emulated):

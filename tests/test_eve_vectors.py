@@ -137,8 +137,8 @@ def test_classification_gives_the_scores_of_ti_s_cat(ti):
 def test_relu6_caps_follow_from_the_q_chain(ti):
     network = read_files(ti / "nets/mobilenet_v2_12bit_net.bin")
     capped = [
-        (record.range[1], kernel.cap)
-        for (layer, kernel), record in zip(network, network.records, strict=True)
+        (record.range[1], formula.cap)
+        for (layer, formula), record in zip(network, network.records, strict=True)
         if layer.activation is Activation.RELU6
     ]
     assert len(capped) == 35

@@ -26,7 +26,7 @@ def assert_all_agree(model, frame, folder):
         assert np.array_equal(traced.values, values[data_id]), traced.name
         assert np.array_equal(traced.values.ravel()[: own.size], own), traced.name
         assert traced.format.inverse_scale * 256 == qs[data_id], traced.name
-    # With gradients on, `eval()` takes other kernels to the same values.
+    # With gradients on, `eval()` takes other routines to the same values.
     assert np.array_equal(model(frame).detach().numpy().ravel(), trace.outputs[0].real.ravel())
     return trace
 
@@ -85,7 +85,7 @@ def test_torch_settings_that_break_float_sums_change_nothing(bits):
     expected = model(data)
     with torch.autocast("cpu"):
         assert torch.equal(model(data), expected)
-    with torch.backends.mkldnn.flags(enabled=False):  # torch then picks NNPACK's Winograd kernel
+    with torch.backends.mkldnn.flags(enabled=False):  # torch then picks NNPACK's Winograd routine
         assert torch.equal(model(data), expected)
     torch.set_float32_matmul_precision("medium")
     try:

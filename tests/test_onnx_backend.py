@@ -11,9 +11,9 @@ import torch
 from onnx import numpy_helper
 from onnx.backend.test.case import node as node_cases
 
-from qemu_tidl.frontends.onnx_modules import Foreign
-from qemu_tidl.frontends.onnx_operators import CONVERTERS
-from qemu_tidl.frontends.onnx_reader import read_onnx
+from qemu_tidl.frontends.from_onnx.modules import Foreign
+from qemu_tidl.frontends.from_onnx.operators import CONVERTERS
+from qemu_tidl.frontends.from_onnx.reader import read_onnx
 
 OPERATORS = {*CONVERTERS, "Identity"} - {"Cast"}  # its cases are all about types other than float32
 JOINS = {"Add", "Concat", "Div", "Max", "Mul", "Sub", "Sum"}

@@ -13,8 +13,8 @@ from torch import nn
 
 import qemu_tidl as qt
 from qemu_tidl.errors import TidlError
-from qemu_tidl.frontends.onnx_reader import read_onnx
-from qemu_tidl.frontends.prepare import convert
+from qemu_tidl.frontends.from_onnx.reader import read_onnx
+from qemu_tidl.frontends.from_torch.prepare import convert
 
 node = helper.make_node
 

@@ -8,8 +8,8 @@ import pytest
 
 import qemu_tidl as qt
 from qemu_tidl.cli import main
-from qemu_tidl.deploy.probes.catalog import PROBES
-from qemu_tidl.deploy.probes.folders import write_probes
+from qemu_tidl.eve_tools.probes.catalog import PROBES
+from qemu_tidl.eve_tools.probes.folders import write_probes
 from qemu_tidl.targets.eve.target import read_files
 from tests.eve_reference import Reference
 

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import nn
 
 import qemu_tidl as qt
-from qemu_tidl.analysis.compare.records import Cause, Comparison, Diagnosis, Difference, Status, TensorComparison
+from qemu_tidl.analysis.compare.results import Cause, Comparison, Diagnosis, Difference, Status, TensorComparison
 from qemu_tidl.reports import drawing, html
 from qemu_tidl.reports.analyzing import show_analysis
 from qemu_tidl.reports.checking import show_check

@@ -12,7 +12,7 @@ from tests.trainees import Residual, batch, fit, outputs, twins, zeros_in_file
 
 def stored_weights(model, frames, folder):
     qt.export(model, frames, folder)
-    return {layer.name: kernel.weight for layer, kernel in qt.load(folder).network}
+    return {layer.name: formula.weight for layer, formula in qt.load(folder).network}
 
 
 @pytest.mark.parametrize("target", [Eve(), Eve(4), Eve(12), Eve(quantizer="ti"), C7x(), C7x("tda4vm")], ids=str)

@@ -135,7 +135,7 @@ def test_a_pinned_plan_keeps_its_scales_and_takes_the_new_weights(model, frames)
     model.fc.stage.range.mul_(4)
     pinned = stored.exact(device, plan=plan)
     assert pinned.formats == before.formats != stored.exact(device).formats
-    assert abs(2 * pinned.layers[-1].kernel.weight - before.layers[-1].kernel.weight).max() == 1
+    assert abs(2 * pinned.layers[-1].formula.weight - before.layers[-1].formula.weight).max() == 1
 
 
 def test_a_branch_that_only_lends_its_size_needs_no_range(frames, tmp_path):

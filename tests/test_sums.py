@@ -56,7 +56,7 @@ def test_sums_are_exact(kind):
 @pytest.mark.parametrize("peak", [20, 100, 250, 450])
 def test_float_sums_in_parts_are_exact_where_halves_cancel(peak, groups):
     if not packed_is_exact():
-        pytest.skip("this torch has no packed float kernels")
+        pytest.skip("this torch has no packed float routines")
     weight = torch.randint(peak - 9, peak, (8, 240, 3, 3)).float()
     weight[:, 120:] *= -1
     weight[0].abs_()  # so that one channel's sums pass 2^24
@@ -69,7 +69,7 @@ def test_float_sums_in_parts_are_exact_where_halves_cancel(peak, groups):
 
 @pytest.mark.parametrize("isa", ["AVX2", "AVX512_CORE"])
 def test_sums_are_exact_on_a_cpu_without_vnni(isa):
-    """oneDNN's int8 kernels are silently wrong there, so the self-test must turn them off."""
+    """oneDNN's int8 routines are silently wrong there, so the self-test must turn them off."""
     script = (
         "from qemu_tidl.cpu.byte_sums import int8_is_exact; from tests.test_sums import test_sums_are_exact as run;"
         "assert not int8_is_exact(); run('int8'); run('12 bits')"
@@ -94,7 +94,7 @@ def test_argmax_takes_the_first_or_the_last_of_equals(dtype, channels):
 @pytest.mark.parametrize("signed", [False, True])
 def test_the_fused_output_stage_is_exact_on_every_sum(signed, groups):
     if not int8_is_exact():
-        pytest.skip("this CPU has no exact int8 kernels")
+        pytest.skip("this CPU has no exact int8 routines")
     chance, output, fused = random.Random(signed), Format(1, signed), 0
     x = torch.cartesian_prod(torch.arange(256), torch.arange(127)).view(1, 1, -1, 2).repeat(1, 16, 1, 1)
     weight = torch.zeros(16, 16 // groups, 1, 2)

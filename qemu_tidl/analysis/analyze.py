@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qemu_tidl.analysis.compare.records import MAP_SIDE
+from qemu_tidl.analysis.compare.results import MAP_SIDE
 from qemu_tidl.analysis.inspect import LayerRow, inspect
 from qemu_tidl.analysis.meter import Meter, Tally, values_per_frame
 from qemu_tidl.analysis.models import subject_of

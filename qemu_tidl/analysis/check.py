@@ -146,7 +146,7 @@ def _of_network(label: str, network: Network, extra: Sequence[Finding], unchecke
 
 
 def _guesses(network: Network) -> list[str]:
-    return [layer.name for layer, kernel in network if kernel.evidence is Evidence.GUESS]
+    return [layer.name for layer, formula in network if formula.evidence is Evidence.GUESS]
 
 
 def _result(

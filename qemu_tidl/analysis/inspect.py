@@ -5,7 +5,7 @@ from typing import Any
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph.ops import Shape
-from qemu_tidl.targets.base import Kernel, Network
+from qemu_tidl.targets.base import Formula, Network
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ class Inspection:
 def inspect(network: Network) -> Inspection:
     graph, problem = network.graph, None
     try:
-        kernels: tuple[Kernel | None, ...] = network.kernels
+        formulas: tuple[Formula | None, ...] = network.formulas
     except TidlError as error:  # an uncalibrated file still has layers worth listing
-        kernels, problem = (None,) * len(graph.layers), str(error)
+        formulas, problem = (None,) * len(graph.layers), str(error)
     rows = [
         LayerRow(
             index,
@@ -54,12 +54,12 @@ def inspect(network: Network) -> Inspection:
             layer.outputs,
             tuple(graph.shapes[data_id] for data_id in layer.outputs),
             graph.macs(layer),
-            kernel.output.dtype.name if kernel else None,
-            kernel.output.scale if kernel else None,
-            str(kernel.evidence) if kernel else None,
-            float((kernel.weight == 0).mean()) if kernel and kernel.weight is not None else None,
-            network.target.describe(layer, record, kernel),
+            formula.output.dtype.name if formula else None,
+            formula.output.scale if formula else None,
+            str(formula.evidence) if formula else None,
+            float((formula.weight == 0).mean()) if formula and formula.weight is not None else None,
+            network.target.describe(layer, record, formula),
         )
-        for index, (layer, record, kernel) in enumerate(zip(graph.layers, network.records, kernels, strict=True))
+        for index, (layer, record, formula) in enumerate(zip(graph.layers, network.records, formulas, strict=True))
     ]
     return Inspection(repr(network.target), rows, graph.outputs, sum(row.macs for row in rows), problem)

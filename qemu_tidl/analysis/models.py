@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
+from qemu_tidl.frontends.from_torch.prepare import convert
+from qemu_tidl.frontends.from_torch.prepared import Prepared
 from qemu_tidl.frontends.loading import is_quantized, load_model
-from qemu_tidl.frontends.prepare import convert
-from qemu_tidl.frontends.prepared import Prepared
 from qemu_tidl.nn.recording import Recording, as_arguments, record, unwrapped
 from qemu_tidl.runtime.frames import read_samples
 from qemu_tidl.targets.base import Target

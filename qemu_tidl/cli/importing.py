@@ -15,7 +15,7 @@ def import_model(
 
     settings = read_import_config(config)  # before torch loads, so that a slip in the config is reported at once
 
-    from qemu_tidl.deploy.importer import import_model
+    from qemu_tidl.eve_tools.importer import import_model
     from qemu_tidl.reports.importing import import_to_dict, show_import
     from qemu_tidl.reports.terminal import show_json
 

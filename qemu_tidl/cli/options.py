@@ -8,7 +8,7 @@ import typer
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.targets import C7x, Eve, Target
-from qemu_tidl.targets.c7x.target import SOCS, soc_named
+from qemu_tidl.targets.c7x.device import SOCS, soc_named
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the report.")]
 Model = Annotated[

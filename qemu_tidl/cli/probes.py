@@ -13,7 +13,7 @@ def probes(
     as_json: Json = False,
 ) -> None:
     """Write small networks that let a TIDL 1.x board confirm or refute each rule that is not proven."""
-    from qemu_tidl.deploy.probes.folders import write_probes
+    from qemu_tidl.eve_tools.probes.folders import write_probes
     from qemu_tidl.reports.terminal import say, show_json, show_table
 
     written = write_probes(out, Eve(layout=layout.upper()))  # type: ignore[arg-type]

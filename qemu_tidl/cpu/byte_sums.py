@@ -1,6 +1,6 @@
-"""Exact convolution on oneDNN's int8 kernels, which are two to four times faster than float32.
+"""Exact convolution on oneDNN's int8 routines, which are two to four times faster than float32.
 
-Without VNNI those kernels saturate pairs of products at 16 bits, silently. They are also private to torch.
+Without VNNI those routines saturate pairs of products at 16 bits, silently. They are also private to torch.
 So they run only after a self-test, on this machine, with the values that would saturate.
 """
 
@@ -72,7 +72,7 @@ class _Outliers:
 class ByteSum:
     """`conv(x, main) + factor * conv(x, rest)`, where `main` fits int8, and `rest` does too or is nearly all zeros.
 
-    The kernels add in int32 and return float32. So a sum is exact if it cannot reach 2^24, or is seen not to.
+    The routines add in int32 and return float32. So a sum is exact if it cannot reach 2^24, or is seen not to.
     """
 
     def __init__(self, main: Tensor, rest: Tensor | None, factor: float, geometry: Geometry, format: Format) -> None:
@@ -170,15 +170,15 @@ def int8_is_exact() -> bool:
             extremes(-128, 127, 32, channels // groups, kernel, kernel),
         )
         expected = F.conv2d(x.double(), weight.double(), None, 1, geometry.padding, 1, groups)
-        kernel_sum, stage = ByteSum(weight, None, 0, geometry, format), fused_stage(np.full(32, 9216), 1, 10, format)
-        sums, levels = kernel_sum(x, None, 0, False), (expected / 1024 + 9.5).floor().clamp(format.low, format.high)
+        routine, stage = ByteSum(weight, None, 0, geometry, format), fused_stage(np.full(32, 9216), 1, 10, format)
+        sums, levels = routine(x, None, 0, False), (expected / 1024 + 9.5).floor().clamp(format.low, format.high)
         assert sums is not None and stage
-        return torch.equal(sums.double(), expected) and torch.equal(kernel_sum.fused(x, stage).double(), levels)
+        return torch.equal(sums.double(), expected) and torch.equal(routine.fused(x, stage).double(), levels)
 
     cases = [(32, 1, 1, False), (3, 3, 1, True), (32, 3, 4, False), (32, 3, 32, True)]
     try:
         with without_autocast(torch.device("cpu")):
-            # Where VNNI is missing the kernels would be slow even if a later oneDNN made them right.
+            # Where VNNI is missing the routines would be slow even if a later oneDNN made them right.
             return torch.cpu._is_vnni_supported() and all(passes(*case) for case in cases)
     except (AttributeError, RuntimeError, NotImplementedError):  # this torch has no such ops, or others
         return False

@@ -1,6 +1,6 @@
-"""Where the int8 kernel's own output stage provably gives the device's integers, it saves four passes.
+"""Where the int8 routine's own output stage provably gives the device's integers, it saves four passes.
 
-The kernel computes `sums * gain + bias` in float32 and rounds ties to even; the device computes it exactly and
+The routine computes `sums * gain + bias` in float32 and rounds ties to even; the device computes it exactly and
 rounds them up. Both only ever rise with the sums, so they agree everywhere if they step at the same sums.
 """
 

@@ -1,7 +1,7 @@
-"""Exact convolution on oneDNN's float32 kernels, with the weights packed once, for where int8 will not do.
+"""Exact convolution on oneDNN's float32 routines, with the weights packed once, for where int8 will not do.
 
 Where a partial sum could reach 2^24, each group's input channels are summed in several parts. That takes no more
-products than one whole sum. The kernels are private to torch, so they run only after a self-test.
+products than one whole sum. The routines are private to torch, so they run only after a self-test.
 """
 
 from functools import cache

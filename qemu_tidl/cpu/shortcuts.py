@@ -12,7 +12,7 @@ from qemu_tidl.cpu.geometry import geometry_of
 from qemu_tidl.cpu.int32_stage import int32_stage
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
-from qemu_tidl.targets.base import Kernel
+from qemu_tidl.targets.base import Formula
 
 Shortcut = Callable[[Tensor], Tensor]
 """From a layer's input to its output, before any merged pool."""
@@ -22,17 +22,21 @@ _CALL_COST, _WEIGHT_COST, _INPUT_COST = 100e6, 300, 40
 
 
 def shortcut(
-    op: ops.Conv, kernel: Kernel, in_bytes: ByteSum | None, padded: Shortcut, sums: Callable[[Tensor, bool], Tensor]
+    op: ops.Conv, formula: Formula, in_bytes: ByteSum | None, padded: Shortcut, sums: Callable[[Tensor, bool], Tensor]
 ) -> Shortcut | None:
     """`sums` gives the accumulators without their bias, and is told whether those beyond 2^24 must be exact."""
-    bias = np.zeros(op.out_channels) if kernel.bias is None else kernel.bias
-    if in_bytes and in_bytes.can_fuse and (fused := fused_stage(bias, kernel.multiplier, kernel.shift, kernel.output)):
-        if kernel.limits == (kernel.output.low, kernel.output.high):
+    bias = np.zeros(op.out_channels) if formula.bias is None else formula.bias
+    if (
+        in_bytes
+        and in_bytes.can_fuse
+        and (fused := fused_stage(bias, formula.multiplier, formula.shift, formula.output))
+    ):
+        if formula.limits == (formula.output.low, formula.output.high):
             return lambda x: in_bytes.fused(padded(x), fused)
-        return lambda x: in_bytes.fused(padded(x), fused).clamp_(*kernel.limits)
-    if kernel.fits_float32 or not isinstance(kernel.shift, np.ndarray) or prod(op.weight_shape[1:]) >= 1 << 16:
+        return lambda x: in_bytes.fused(padded(x), fused).clamp_(*formula.limits)
+    if formula.fits_float32 or not isinstance(formula.shift, np.ndarray) or prod(op.weight_shape[1:]) >= 1 << 16:
         return None  # float32 is faster, or the sums could pass 2^31
-    stage = int32_stage(bias, kernel.multiplier, kernel.shift, kernel.output)
+    stage = int32_stage(bias, formula.multiplier, formula.shift, formula.output)
     return None if stage is None else lambda x: stage(sums(x, stage.wide))
 
 

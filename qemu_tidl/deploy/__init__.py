@@ -1,1 +1,1 @@
-"""Write the files that a device needs."""
+"""Write the files that a device needs, and run them."""

@@ -11,8 +11,8 @@ from qemu_tidl.deploy.destination import refuse_own_inputs
 from qemu_tidl.deploy.export import Export, export
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
+from qemu_tidl.frontends.from_torch.prepare import prepare
 from qemu_tidl.frontends.loading import is_quantized, load_model
-from qemu_tidl.frontends.prepare import prepare
 from qemu_tidl.nn.recording import record
 from qemu_tidl.runtime.frames import list_files
 from qemu_tidl.targets import Target

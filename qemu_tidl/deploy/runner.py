@@ -23,7 +23,7 @@ from qemu_tidl.targets.folder import MANIFEST, read_manifest, read_network
 
 
 @dataclass(frozen=True)
-class Job:
+class RunRequest:
     network: Network
     sources: tuple[Path, ...]
     """The files that the job came from, which no output may overwrite."""
@@ -72,15 +72,17 @@ class Run:
         return asdict(self)
 
 
-def job_from_files(net: Path, params: Path | None, soc: str | None = None) -> Job:
+def job_from_files(net: Path, params: Path | None, soc: str | None = None) -> RunRequest:
     """For whatever `qt.load` takes. An export's manifest may say how to read pictures."""
     network = read_network(net, params, soc=soc, to_run=True)
     if not (net / MANIFEST).is_file():
         kept = ("*.onnx", "*.json", "*.prototxt", "*_net.bin", "*_io_1.bin")
-        return Job(network, (net, *filter(None, [params]), *(path for pattern in kept for path in net.glob(pattern))))
+        return RunRequest(
+            network, (net, *filter(None, [params]), *(path for pattern in kept for path in net.glob(pattern)))
+        )
     manifest = read_manifest(net)
     sources = (net / MANIFEST, *(net / name for name in manifest["files"] if "\0" not in name))
-    return Job(network, sources, preprocessing=_recorded_preprocessing(manifest.get("preprocessing")))
+    return RunRequest(network, sources, preprocessing=_recorded_preprocessing(manifest.get("preprocessing")))
 
 
 def _recorded_preprocessing(recorded: Any) -> Preprocessing | None:
@@ -92,7 +94,7 @@ def _recorded_preprocessing(recorded: Any) -> Preprocessing | None:
         return None
 
 
-def job_from_config(path: PathLike) -> Job:
+def job_from_config(path: PathLike) -> RunRequest:
     settings = read_inference_config(path)
     network = read_network(settings.net, settings.params)
     settings.check(network)
@@ -100,7 +102,7 @@ def job_from_config(path: PathLike) -> Job:
     has_pictures = any(map(is_picture, list_files([settings.input])))
     if "rawImage" in config and config.flag("rawImage", True) == has_pictures:
         config.override("rawImage", int(not has_pictures), f"the input is {'a' if has_pictures else 'no'} picture")
-    return Job(
+    return RunRequest(
         network,
         (config.file, settings.net, settings.params),
         (settings.input,),
@@ -109,7 +111,7 @@ def job_from_config(path: PathLike) -> Job:
         settings.history,
         settings.output,
         base and base.parent,
-        base.name if base else Job.trace_stem,
+        base.name if base else RunRequest.trace_stem,
         settings.device_traces,
         settings.writes_q,
         settings.calibrated_net,
@@ -117,7 +119,7 @@ def job_from_config(path: PathLike) -> Job:
     )
 
 
-def run(job: Job) -> Run:
+def run(job: RunRequest) -> Run:
     """Outputs are appended frame by frame, and traces are those of the last frame, as with TI's tools."""
     network, inputs = job.network, list_files(job.inputs)
     if job.output and job.output.suffix.lower() == ".npy" and len(network.graph.outputs) > 1:
@@ -177,11 +179,11 @@ def _result(trace: Trace) -> FrameResult:
     )
 
 
-def _trace_files(job: Job, trace: Trace) -> dict[Path, bytes]:
+def _trace_files(job: RunRequest, trace: Trace) -> dict[Path, bytes]:
     files = {}
     if job.traces:
         for name, content in trace.files().items():
-            files[job.traces / name.replace(Job.trace_stem, job.trace_stem, 1)] = content
+            files[job.traces / name.replace(RunRequest.trace_stem, job.trace_stem, 1)] = content
     if job.device_traces:
         for data_id, x in trace.items():  # a device does not add 128 to signed values
             files[job.device_traces / f"trace_dump_{data_id}_{x.values.shape[2]}x{x.values.shape[1]}.bin"] = (
@@ -198,11 +200,11 @@ def _write_header(file: BinaryIO, frame: np.ndarray, count: int) -> None:
 
 
 def _guesses(network: Network, history: History, frames: int) -> tuple[str, ...]:
-    layers = [str(layer) for layer, kernel in network if kernel.evidence is Evidence.GUESS]
+    layers = [str(layer) for layer, formula in network if formula.evidence is Evidence.GUESS]
     return (*layers, *(["range history after the first frame"] if frames > 1 and history != History() else []))
 
 
-def _notes(job: Job, inputs: Sequence[Path], files: dict[Path, Any]) -> Iterator[str]:
+def _notes(job: RunRequest, inputs: Sequence[Path], files: dict[Path, Any]) -> Iterator[str]:
     if any(map(is_picture, inputs)):
         yield f"Pictures were read as {job.preprocessing or Preprocessing()}."
     if job.traces and (others := set(job.traces.glob("trace_dump_*.y")) - set(files)):

@@ -53,13 +53,13 @@ def _read(network: Network, files: dict[str, bytes]) -> Network:
 
 def _check_integers(network: Network, stored: Network, counterparts: dict[int, int]) -> None:
     """One frame does not exercise every weight, so compare the integers themselves."""
-    graph, kernels = stored.graph, {layer.outputs: kernel for layer, kernel in stored}
-    for layer, kernel in network:
+    graph, formulas = stored.graph, {layer.outputs: formula for layer, formula in stored}
+    for layer, formula in network:
         if layer.op.accumulates and layer.outputs[0] in counterparts:
             partner = graph.producers[counterparts[layer.outputs[0]]]
             while partner.inputs and not partner.op.accumulates:  # a crop or a reshape may finish the layer
                 partner = graph.producers[partner.inputs[0]]
-            if fields := list(unequal_fields(kernel, kernels[partner.outputs])):
+            if fields := list(unequal_fields(formula, formulas[partner.outputs])):
                 raise fault(f"The exported files differ from layer '{layer.name}' in {', '.join(fields)}")
 
 

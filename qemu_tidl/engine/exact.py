@@ -24,11 +24,11 @@ def encode(
     target: Target, planned: Planned, weight: Tensor | np.ndarray | None, device: torch.device
 ) -> tuple[Record, IntegerLayer]:
     """What the device stores for a layer, and the layer ready to run on those integers."""
-    layer, record, kernel = planned.node.layer, None, planned.plan.kernel
+    layer, record, formula = planned.node.layer, None, planned.plan.formula
     if planned.plan.notes is not None:  # an input that arrives as integers has no record
         record = target.encode(planned.plan, weight.numpy(force=True) if isinstance(weight, Tensor) else weight)
-        kernel = target.kernel(layer, planned.operands, record)
-    return record, IntegerLayer(layer, kernel, planned.operands, device=device)
+        formula = target.formula(layer, planned.operands, record)
+    return record, IntegerLayer(layer, formula, planned.operands, device=device)
 
 
 class ExactModel:
@@ -52,7 +52,7 @@ class ExactModel:
             self.numbers |= {data_id: next(new_ids) for data_id in planned.node.layer.outputs}
             self._add(planned, weight, inputs, [self.numbers[data_id] for data_id in planned.node.layer.outputs])
         self.graph = Graph(tuple(node.layer for node in self.nodes), tuple(self.numbers[i] for i in graph.outputs))
-        self.formats: dict[int, Format] = {i: x.kernel.output for x in self.layers for i in x.layer.outputs}
+        self.formats: dict[int, Format] = {i: x.formula.output for x in self.layers for i in x.layer.outputs}
 
     def _add(self, planned: Planned, weight: Tensor | np.ndarray | None, inputs: list[int], outputs: list[int]) -> None:
         self.nodes.append(planned.node.with_layer(inputs=tuple(inputs), outputs=tuple(outputs)))
@@ -84,15 +84,15 @@ class ExactModel:
 
 def _with_gradients(layer: IntegerLayer, parameters: Parameters) -> IntegerLayer:
     """The same integers, differentiable as if rounding were the identity."""
-    (weight, bias, slope), kernel = parameters, layer.kernel
+    (weight, bias, slope), formula = parameters, layer.formula
     if not any(x is not None and x.requires_grad for x in parameters):
         return layer
-    scale = torch.as_tensor(kernel.accumulator_scale).to(weight)
+    scale = torch.as_tensor(formula.accumulator_scale).to(weight)
     per_code = scale.view(-1, *[1] * (weight.dim() - 1)) * layer.operands[0].format.true_scale
     pairs = {"weight": (weight, per_code), "bias": (bias, scale), "slope": (slope, 1.0)}
     linked: dict[str, Any] = {
         name: straight_through(torch.as_tensor(values, device=weight.device), *pairs[name])
         for name in pairs
-        if (values := getattr(kernel, name)) is not None
+        if (values := getattr(formula, name)) is not None
     }
-    return IntegerLayer(layer.layer, replace(kernel, **linked), layer.operands, device=weight.device)
+    return IntegerLayer(layer.layer, replace(formula, **linked), layer.operands, device=weight.device)

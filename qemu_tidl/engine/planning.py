@@ -14,7 +14,7 @@ from qemu_tidl.fixed.arrays import rows
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
-from qemu_tidl.targets.base import Kernel, LayerPlan, Operand, Parameters, Span, Statistics, Target, operands_of
+from qemu_tidl.targets.base import Formula, LayerPlan, Operand, Parameters, Span, Statistics, Target, operands_of
 
 
 class Measured(NamedTuple):
@@ -75,14 +75,14 @@ def plan_graph(
         node, own = item
         layer, operands = node.layer, operands_of(graph, node.layer, formats)
         if layer.outputs[0] in given:
-            plan.append(Planned(node, [], LayerPlan(Kernel(given[layer.outputs[0]]))))
+            plan.append(Planned(node, [], LayerPlan(Formula(given[layer.outputs[0]]))))
         else:
             spans = target.conversions(layer.op, formats) if len(formats) > 1 else []
             conversions = {i: _conversion(target, layer, i, operands[i], span) for i, span in enumerate(spans) if span}
             for index, conversion in conversions.items():
-                operands[index] = Operand(conversion.plan.kernel.output, operands[index].shape)
+                operands[index] = Operand(conversion.plan.formula.output, operands[index].shape)
             plan.append(plan_node(target, node, operands, own)._replace(conversions=conversions))
-        return [plan[-1].plan.kernel.output] * len(layer.outputs)
+        return [plan[-1].plan.formula.output] * len(layer.outputs)
 
     graph.walk(zip(nodes, measured, strict=True), visit)
     return plan

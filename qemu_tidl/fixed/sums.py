@@ -1,6 +1,6 @@
-"""Sums of products of integers, exact on float kernels.
+"""Sums of products of integers, exact on float routines.
 
-A direct or GEMM kernel in float32 is exact, in any order of summation, while no partial sum reaches 2^24.
+A direct or GEMM routine in float32 is exact, in any order of summation, while no partial sum reaches 2^24.
 """
 
 from collections.abc import Callable
@@ -43,7 +43,7 @@ def partial_sum_bound(weight: Tensor, format: Format) -> float:
 
 
 def float32_is_trusted(device: torch.device) -> bool:
-    """Whether float32 kernels multiply and add plainly, under the settings now in force.
+    """Whether float32 routines multiply and add plainly, under the settings now in force.
 
     cuDNN may pick TF32, Winograd or FFT, and no setting rules them all out, so CUDA is never trusted.
     """
@@ -56,7 +56,7 @@ def float32_is_trusted(device: torch.device) -> bool:
 def _float32_passes(settings: tuple[bool, str, str]) -> bool:
     if {"bf16", "tf32"} & set(settings):
         return False
-    # A batch of 16 is where torch turns to NNPACK's Winograd kernel if it has no oneDNN.
+    # A batch of 16 is where torch turns to NNPACK's Winograd routine if it has no oneDNN.
     generator = torch.Generator().manual_seed(0)
     x = torch.randint(0, 256, (16, 16, 12, 12), generator=generator, device="cpu").float()
     weight = torch.randint(-399, 400, (16, 16, 3, 3), generator=generator, device="cpu").float()
@@ -89,7 +89,7 @@ class FloatSum:
         if self._bound + bias_peak >= FLOAT32_EXACT or not float32_is_trusted(values.device):
             x = centred(values, self._format, torch.float64)
             sums = self._linear(x, self._weight.double(), None if bias is None else bias.double())
-            # Even a transform-based kernel stays far within half a unit in float64.
+            # Even a transform-based routine stays far within half a unit in float64.
             return straight_through(sums.detach().round(), sums)
         x = centred(values, self._format)
         sums = self._linear(x, self._parts[-1], None if bias is None else bias.float())

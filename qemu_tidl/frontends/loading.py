@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from qemu_tidl.engine.state import LayerState
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
-from qemu_tidl.frontends.prepare import prepare
+from qemu_tidl.frontends.from_torch.prepare import prepare
 from qemu_tidl.graph.graph import MAX_TENSOR_VALUES
 from qemu_tidl.graph.ops import shape_text
 from qemu_tidl.nn.boundary import TARGET_KEY
@@ -57,7 +57,7 @@ def load_model(
                 "Check --input-shape."
             )
     if name.lower().endswith(".onnx"):
-        from qemu_tidl.frontends.onnx_reader import read_onnx
+        from qemu_tidl.frontends.from_onnx.reader import read_onnx
 
         model, example = read_onnx(name, shapes)
     elif shapes:

@@ -22,7 +22,7 @@ class Value:
     dtype: np.dtype = field(default=np.dtype(np.float32))
     constant: np.ndarray | None = None
     """None if it depends on the frame."""
-    producer: "Node | None" = None
+    producer: "OnnxNode | None" = None
 
     @staticmethod
     def of(constant: np.ndarray) -> "Value":
@@ -33,7 +33,7 @@ class UnknownForm(Exception):
     """A node that is valid ONNX, in a form that its reader does not take. The text completes the operator's name."""
 
 
-class Node:
+class OnnxNode:
     def __init__(self, proto: onnx.NodeProto, opset: int, inputs: Sequence[Value | None]) -> None:
         self.proto, self.opset, self.inputs = proto, opset, list(inputs)
         self.name, self.kind = name_of(proto), str(proto.op_type)

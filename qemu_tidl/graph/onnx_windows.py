@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from qemu_tidl.graph.onnx_node import Node
+from qemu_tidl.graph.onnx_node import OnnxNode
 from qemu_tidl.graph.window import Pair, Window
 
 SAME = ("SAME_UPPER", "SAME_LOWER")
 
 
-def filter_of(node: Node) -> np.ndarray:
+def filter_of(node: OnnxNode) -> np.ndarray:
     weight = node.constant(1)
     if weight is None or weight.ndim != 4 or not weight.size or node.attribute("group", 1) < 1:
         raise node.invalid("it needs weights with four axes, and at least one group")
@@ -19,7 +19,7 @@ def filter_of(node: Node) -> np.ndarray:
     return weight
 
 
-def window_of(node: Node, kernel: Any) -> Window:
+def window_of(node: OnnxNode, kernel: Any) -> Window:
     node.require("auto_pad", "NOTSET", "VALID", *SAME)
     if min(node.attribute("pads", [0])) < 0:
         raise node.invalid("its pads are negative")
@@ -29,7 +29,7 @@ def window_of(node: Node, kernel: Any) -> Window:
     return Window(as_pair(kernel), stride, dilation=dilation)
 
 
-def pads_of(node: Node, window: Window, size: Pair) -> tuple[Pair, Pair]:
+def pads_of(node: OnnxNode, window: Window, size: Pair) -> tuple[Pair, Pair]:
     """Top and left, then bottom and right."""
     mode, pads = node.attribute("auto_pad"), node.attribute("pads", (0, 0, 0, 0))
     if mode not in SAME:

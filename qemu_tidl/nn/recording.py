@@ -91,7 +91,7 @@ class Recording:
         exact = self.model.exact(self.device)
         for data_id, state in self.twins:
             twin = self.model.integer_layer(replace(self.nodes[data_id], state=state), [], self.device)
-            if twin.kernel.output != exact.formats[data_id]:
+            if twin.formula.output != exact.formats[data_id]:
                 raise TidlError("Two layers quantize one input differently. Put one qt.nn.Input in front of both.")
         values = exact.run({data_id: x.values for data_id, x in inputs.items()}, keep_all=True)
         model = DeviceModel(self.target, exact.nodes, exact.graph.outputs)

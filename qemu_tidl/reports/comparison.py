@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from qemu_tidl.analysis.compare.decoding import Remark
-from qemu_tidl.analysis.compare.records import Cause, Comparison, Difference, Status, TensorComparison
+from qemu_tidl.analysis.compare.results import Cause, Comparison, Difference, Status, TensorComparison
 from qemu_tidl.graph.ops import shape_text
 from qemu_tidl.reports.terminal import plain, say, show_table
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from qemu_tidl.analysis.check import Check
-from qemu_tidl.analysis.compare.records import Comparison, Status, TensorComparison
+from qemu_tidl.analysis.compare.results import Comparison, Status, TensorComparison
 from qemu_tidl.graph.graph import Graph
 from qemu_tidl.graph.ops import shape_text
 from qemu_tidl.reports import checking, drawing

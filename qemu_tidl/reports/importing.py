@@ -2,7 +2,7 @@ from dataclasses import asdict
 from typing import Any
 
 from qemu_tidl.analysis.inspect import inspect
-from qemu_tidl.deploy.importer import Import
+from qemu_tidl.eve_tools.importer import Import
 from qemu_tidl.reports.inspection import show_inspection
 from qemu_tidl.reports.terminal import say
 

@@ -15,7 +15,7 @@ from qemu_tidl.fixed.arrays import rounded_away
 from qemu_tidl.graph.ops import shape_text
 from qemu_tidl.runtime import pictures
 from qemu_tidl.runtime.pictures import Preprocessing, is_picture, normalization
-from qemu_tidl.targets.base import Kernel, Network
+from qemu_tidl.targets.base import Formula, Network
 
 Shapes = Sequence[Sequence[int]]
 Frames = Iterator[tuple[np.ndarray, ...]]
@@ -107,10 +107,10 @@ def _is_real(array: np.ndarray) -> bool:
     return array.dtype.kind == "f" and any((_finite(part) % 1).any() for part in np.atleast_2d(array))
 
 
-class _Slot(NamedTuple):
+class _InputPort(NamedTuple):
     """One input of a network."""
 
-    kernel: Kernel
+    formula: Formula
     shape: tuple[int, ...]
     bare: tuple[int, ...]
     """The shape without a spare plane."""
@@ -124,7 +124,7 @@ def _integers(
     preprocessing: Preprocessing | None,
 ) -> Frames:
     slots = [
-        _Slot(network.input_kernel(i), shape, (1, *shape[1:]) if network.has_spare_plane(i) else shape)
+        _InputPort(network.input_formula(i), shape, (1, *shape[1:]) if network.has_spare_plane(i) else shape)
         for i in ids
         for shape in [network.graph.shapes[i]]
     ]
@@ -134,10 +134,12 @@ def _integers(
                 yield tuple(network.fit_frame(i, x) for i, x in zip(ids, frame, strict=True))
 
 
-def _integers_in(path: Path, slots: Sequence[_Slot], count: int | None, preprocessing: Preprocessing | None) -> Frames:
+def _integers_in(
+    path: Path, slots: Sequence[_InputPort], count: int | None, preprocessing: Preprocessing | None
+) -> Frames:
     shapes = [slot.shape for slot in slots]
     if is_picture(path):
-        if preprocessing is None and any(slot.kernel.output.signed and not slot.kernel.gains for slot in slots):
+        if preprocessing is None and any(slot.formula.output.signed and not slot.formula.gains for slot in slots):
             raise TidlError(
                 "the network's input is signed, so pixels need the preprocessing that it was trained with. "
                 "Give --mean and --scale, or TI's --preproc-type"
@@ -145,11 +147,11 @@ def _integers_in(path: Path, slots: Sequence[_Slot], count: int | None, preproce
         steps = preprocessing or Preprocessing()
         for frame in _stored(path, [slot.bare for slot in slots], steps):
             yield tuple(
-                quantized(steps.values(x), slot.kernel, steps.real) for x, slot in zip(frame, slots, strict=True)
+                quantized(steps.values(x), slot.formula, steps.real) for x, slot in zip(frame, slots, strict=True)
             )
     elif is_raw(path):
         yield from _raw(
-            path, _raw_shapes(path, slots, count), [slot.kernel.output.dtype for slot in slots], count is None
+            path, _raw_shapes(path, slots, count), [slot.formula.output.dtype for slot in slots], count is None
         )
     else:
         batches = [
@@ -159,11 +161,12 @@ def _integers_in(path: Path, slots: Sequence[_Slot], count: int | None, preproce
         real = list(map(_is_real, batches))
         for frame in _in_step(batches):
             yield tuple(
-                quantized(x, slot.kernel) if is_real else x for x, slot, is_real in zip(frame, slots, real, strict=True)
+                quantized(x, slot.formula) if is_real else x
+                for x, slot, is_real in zip(frame, slots, real, strict=True)
             )
 
 
-def _raw_shapes(path: Path, slots: Sequence[_Slot], count: int | None) -> Shapes:
+def _raw_shapes(path: Path, slots: Sequence[_InputPort], count: int | None) -> Shapes:
     """A file has the spare planes if its size allows it and they are zeros. Otherwise they are further frames."""
     full, bare = [slot.shape for slot in slots], [slot.bare for slot in slots]
     size = path.stat().st_size
@@ -249,12 +252,12 @@ def _finite(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def quantized(values: np.ndarray, kernel: Kernel, real: bool = True) -> np.ndarray:
+def quantized(values: np.ndarray, formula: Formula, real: bool = True) -> np.ndarray:
     """In float32, as a prepared model quantizes its input."""
-    format, levels = kernel.output, _finite(values)
-    if kernel.gains:
-        levels = values.astype(np.float32) * np.float32(kernel.gains[0])
+    format, levels = formula.output, _finite(values)
+    if formula.gains:
+        levels = values.astype(np.float32) * np.float32(formula.gains[0])
     elif real:
         levels = values.astype(np.float32) * np.float32(format.inverse_scale)
-        levels = (rounded_away(levels) if kernel.ties_away else levels) + format.zero_point
+        levels = (rounded_away(levels) if formula.ties_away else levels) + format.zero_point
     return np.floor(levels + np.float32(0.5)).clip(format.low, format.high).astype(format.dtype)

@@ -28,29 +28,29 @@ from qemu_tidl.runtime.operations import (
     softmax_levels,
 )
 from qemu_tidl.runtime.weights import Weights
-from qemu_tidl.targets.base import Kernel, Operand
+from qemu_tidl.targets.base import Formula, Operand
 
 CPU = torch.device("cpu")
 
 
-def quantize_input(real: Tensor, kernel: Kernel) -> Tensor:
+def quantize_input(real: Tensor, formula: Formula) -> Tensor:
     """The device's input integers."""
-    format, limits = kernel.output, (kernel.output.low, kernel.output.high)
+    format, limits = formula.output, (formula.output.low, formula.output.high)
     # Multiplying apart from adding keeps the rounding the same with and without fused instructions.
     levels = real.detach().clone(memory_format=torch.channels_last).mul_(format.inverse_scale)
-    levels = rounded_away(levels) if kernel.ties_away else levels
-    if format.zero_point or not kernel.ties_away:
+    levels = rounded_away(levels) if formula.ties_away else levels
+    if format.zero_point or not formula.ties_away:
         levels = rounded_(levels.add_(format.zero_point) if format.zero_point else levels, 1.0)
     return straight_through(levels.clamp_(*limits), real, format.inverse_scale, limits, Mask.OUTPUT)
 
 
-def gradient_limits(layer: Layer, kernel: Kernel) -> tuple[int, int]:
+def gradient_limits(layer: Layer, formula: Formula) -> tuple[int, int]:
     """Levels on or beyond these pass no gradient.
 
     Zero does pass one unless a ReLU cuts off there. Otherwise a layer that starts as all zeros would stay so.
     """
-    low, high = kernel.limits
-    return low - (low == kernel.output.zero_point and not layer.activation.rectifies), high
+    low, high = formula.limits
+    return low - (low == formula.output.zero_point and not layer.activation.rectifies), high
 
 
 class IntegerLayer:
@@ -59,16 +59,16 @@ class IntegerLayer:
     def __init__(
         self,
         layer: Layer,
-        kernel: Kernel,
+        formula: Formula,
         operands: Sequence[Operand],
         *,
         weights: Weights | None = None,
         device: torch.device = CPU,
     ) -> None:
-        self.layer, self.kernel, self.operands, self.weights, self._device = layer, kernel, operands, weights, device
+        self.layer, self.formula, self.operands, self.weights, self._device = layer, formula, operands, weights, device
         self.formats = [operand.format for operand in operands]
-        if weights is None and kernel.weight is not None:
-            self.weights = Weights(layer.op, kernel.weight, self.formats[0], device)
+        if weights is None and formula.weight is not None:
+            self.weights = Weights(layer.op, formula.weight, self.formats[0], device)
         self._gains: dict[torch.dtype, Tensor] = {}
         self._shapes = [operand.shape for operand in operands]
 
@@ -81,24 +81,24 @@ class IntegerLayer:
                 return (self.finish(self.accumulate(inputs)),)
             match self.layer.op:
                 case ops.Input():
-                    return (quantize_input(inputs[0], self.kernel),)
+                    return (quantize_input(inputs[0], self.formula),)
                 case ops.Softmax():
-                    levels = softmax_levels(inputs[0], self.kernel.input_steps[0], self.kernel.output.high)
+                    levels = softmax_levels(inputs[0], self.formula.input_steps[0], self.formula.output.high)
                     return (levels.view(-1, *self.layer.output_shapes(self._shapes)[0]),)
                 case ops.Detection() as op:
                     return (self._detect(op, inputs),)
                 case ops.Unsupported() as op:
                     raise TidlError(f"Layer '{self.layer.name}' cannot run: {op.problem}. {op.fix}.")
                 case ops.LeakyTable():
-                    return (torch.as_tensor(self.kernel.table)[inputs[0].long() - self.formats[0].low],)
+                    return (torch.as_tensor(self.formula.table)[inputs[0].long() - self.formats[0].low],)
                 case ops.ArgMax():
-                    return (argmax(inputs[0], self.kernel.last_wins),)
+                    return (argmax(inputs[0], self.formula.last_wins),)
                 case op:
                     return move(op, inputs[0], self.formats[0].low)
 
     def accumulate(self, inputs: Sequence[Tensor], wide: bool = False) -> Tensor:
         """The accumulators, before ReLU. Beyond 2^24, where outputs saturate, they are exact only if `wide`."""
-        kernel, wide = self.kernel, wide or self._needs_float64
+        formula, wide = self.formula, wide or self._needs_float64
         if self.weights and self.bias is not None and self._bias_peak >= FLOAT32_EXACT / 4:
             # One faint channel's large bias would otherwise push all the sums into float64.
             sums = self.weights.sums(inputs[0], None, 0, wide=True).double()
@@ -107,38 +107,38 @@ class IntegerLayer:
             sums = self.weights.sums(inputs[0], self.bias, self._bias_peak, wide)
         else:
             operands = [centred(x, format, self._sum_type) for x, format in zip(inputs, self.formats, strict=True)]
-            sums = combine(self.layer.op, operands, kernel.gains)
+            sums = combine(self.layer.op, operands, formula.gains)
             if self.bias is not None:
                 bias = self.bias.to(sums, non_blocking=True)
                 sums = sums.add_(bias if bias.dim() == 3 else per_channel(bias))
-        if kernel.slope is None:
+        if formula.slope is None:
             return sums
-        sums = F.prelu(sums.double(), torch.as_tensor(kernel.slope).to(self._device, torch.float64))
+        sums = F.prelu(sums.double(), torch.as_tensor(formula.slope).to(self._device, torch.float64))
         return straight_through(sums.detach().floor(), sums)
 
     def finish(self, sums: Tensor) -> Tensor:
-        """The output stage and the merged pool. It uses `sums` up."""
-        pool, output = self.layer.pool, self.kernel.output
+        """The output stage and the merged pool. It overwrites `sums`."""
+        pool, output = self.layer.pool, self.formula.output
         if pool and pool.kind == "max":  # rounding is monotonic, so pooling first only saves work
             sums = max_pool(sums, pool.window)
         if self._needs_float64:
             sums = sums.double()
         factor = self._gain(sums)
-        if self.kernel.product_bits > 53:
+        if self.formula.product_bits > 53:
             sums, factor = self._shifted_as_integers(sums), 1.0
         if output.bits == 8 and not sums.requires_grad:
-            values = requantize_to_bytes(sums, factor, *self.kernel.limits, output.signed, self.kernel.half)
+            values = requantize_to_bytes(sums, factor, *self.formula.limits, output.signed, self.formula.half)
         else:
-            values = rounded_(sums, factor, self.kernel.half).clamp_(*self.kernel.limits)
+            values = rounded_(sums, factor, self.formula.half).clamp_(*self.formula.limits)
             values = straight_through(
-                values, sums, factor, gradient_limits(self.layer, self.kernel), Mask.OUTPUT
+                values, sums, factor, gradient_limits(self.layer, self.formula), Mask.OUTPUT
             ).float()
         return merged_average(pool, values)
 
     def extremes(self, sums: Tensor) -> tuple[int, int]:
         """The range of the accumulators after the activation."""
-        floor = -np.inf if self.kernel.floor is None else self.kernel.floor
-        cap = np.inf if self.kernel.cap is None else self.kernel.cap
+        floor = -np.inf if self.formula.floor is None else self.formula.floor
+        cap = np.inf if self.formula.cap is None else self.formula.cap
         low, high = (int(min(max(float(extreme), floor), cap)) for extreme in (sums.amin(), sums.amax()))
         return low, high
 
@@ -159,9 +159,9 @@ class IntegerLayer:
     @cached_property
     def _unsaturated(self) -> tuple[np.ndarray | None, np.ndarray | None]:
         """The least sum that the output holds, and the first one beyond it. None where the activation cuts off."""
-        activation, output, gain = self.layer.activation, self.kernel.output, np.atleast_1d(self.kernel.gain)
+        activation, output, gain = self.layer.activation, self.formula.output, np.atleast_1d(self.formula.gain)
         # Saturation is how some devices cut off at 6.
-        is_the_cap = activation is Activation.RELU6 and self.kernel.cap is None and output.span[1] > 5.95
+        is_the_cap = activation is Activation.RELU6 and self.formula.cap is None and output.span[1] > 5.95
         return (
             None if activation.rectifies else np.ceil((output.low - 0.5) / gain),
             None if is_the_cap else np.ceil((output.high + 0.5) / gain),
@@ -170,9 +170,9 @@ class IntegerLayer:
     def _shifted_as_integers(self, sums: Tensor) -> Tensor:
         """The output's levels before saturation, where `acc * multiplier` outgrows even float64."""
         multiplier, shift = (
-            self._along_outputs(values, torch.int64, sums) for values in (self.kernel.multiplier, self.kernel.shift)
+            self._along_outputs(values, torch.int64, sums) for values in (self.formula.multiplier, self.formula.shift)
         )
-        room = 2.0**62 / int(np.max(self.kernel.multiplier))
+        room = 2.0**62 / int(np.max(self.formula.multiplier))
         product = sums.detach().clamp(-room, room).long() * multiplier
         levels = torch.where(shift > 0, (product >> (shift - 1).clamp(0, 63)) + 1 >> 1, product)
         return straight_through(levels.double(), sums, self._gain(sums))
@@ -180,19 +180,19 @@ class IntegerLayer:
     @cached_property
     def _shortcut(self) -> Shortcut | None:
         """A faster way to a convolution's outputs on the CPU, where one is proved to give the same."""
-        kernel, op, weights = self.kernel, self.layer.op, self.weights
-        if not (weights and isinstance(op, ops.Conv) and kernel.half == 0.5 and self.formats[0].bits == 8):
+        formula, op, weights = self.formula, self.layer.op, self.weights
+        if not (weights and isinstance(op, ops.Conv) and formula.half == 0.5 and self.formats[0].bits == 8):
             return None
-        if self._device != CPU or isinstance(kernel.weight, Tensor):  # which it is only where it takes gradients
+        if self._device != CPU or isinstance(formula.weight, Tensor):  # which it is only where it takes gradients
             return None
-        return shortcut(op, kernel, weights.in_bytes, weights.padded, lambda x, wide: weights.sums(x, None, 0, wide))
+        return shortcut(op, formula, weights.in_bytes, weights.padded, lambda x, wide: weights.sums(x, None, 0, wide))
 
     @property
     def _needs_float64(self) -> bool:
-        return not self.kernel.fits_float32
+        return not self.formula.fits_float32
 
     def _gain(self, like: Tensor) -> float | Tensor:
-        gain = self.kernel.gain
+        gain = self.formula.gain
         if isinstance(gain, np.ndarray) and like.dtype not in self._gains:
             self._gains[like.dtype] = self._along_outputs(gain, like.dtype, like)
         return self._gains.get(like.dtype, gain)
@@ -204,20 +204,20 @@ class IntegerLayer:
 
     @cached_property
     def bias(self) -> Tensor | None:
-        if self.kernel.bias is None:
+        if self.formula.bias is None:
             return None
-        bias = torch.as_tensor(self.kernel.bias, device=self._device)
+        bias = torch.as_tensor(self.formula.bias, device=self._device)
         return bias.double() if self._bias_peak >= FLOAT32_EXACT else bias.float()
 
     @cached_property
     def _bias_peak(self) -> float:
-        return 0.0 if self.kernel.bias is None else float(torch.as_tensor(self.kernel.bias).detach().abs().max())
+        return 0.0 if self.formula.bias is None else float(torch.as_tensor(self.formula.bias).detach().abs().max())
 
     @cached_property
     def _sum_type(self) -> torch.dtype:
         """float32 if the sums of an op without weights provably fit it."""
         op, peaks = self.layer.op, [format.peak for format in self.formats]
-        bound = sum(peak * float(np.max(np.abs(gain))) for peak, gain in zip(peaks, self.kernel.gains, strict=True))
+        bound = sum(peak * float(np.max(np.abs(gain))) for peak, gain in zip(peaks, self.formula.gains, strict=True))
         if isinstance(op, ops.Pooling):
             bound *= prod(op.window.kernel if isinstance(op, ops.Pool) else self._shapes[0][1:])
         elif ops.is_eltwise(op, "product"):
@@ -225,8 +225,8 @@ class IntegerLayer:
         return torch.float32 if bound + self._bias_peak < FLOAT32_EXACT else torch.float64
 
     def _detect(self, op: ops.Detection, inputs: Sequence[Tensor]) -> Tensor:
-        assert self.kernel.priors is not None
-        locations, scores = (x.numpy() * step for x, step in zip(inputs, self.kernel.input_steps, strict=True))
+        assert self.formula.priors is not None
+        locations, scores = (x.numpy() * step for x, step in zip(inputs, self.formula.input_steps, strict=True))
         with np.errstate(all="ignore"):
-            boxes = detect(op, self.kernel.priors, locations, scores)
-        return torch.from_numpy(boxes.view(self.kernel.output.dtype).reshape(1, 1, 1, -1))
+            boxes = detect(op, self.formula.priors, locations, scores)
+        return torch.from_numpy(boxes.view(self.formula.output.dtype).reshape(1, 1, 1, -1))

@@ -91,7 +91,7 @@ def max_pool(x: Tensor, window: Window, lowest: float = -torch.inf) -> Tensor:
             return F.max_pool2d(x, window.kernel, window.stride, window.padding, ceil_mode=window.rounding == "ceil")
     if any(borders):
         x = F.pad(x, borders, value=lowest)
-    # torch's kernel always finds the indices too, and is three times slower than this.
+    # torch's routine always finds the indices too, and is three times slower than this.
     (rows, columns), (down, across) = window.kernel, window.stride
     x = reduce(torch.maximum, (x[:, :, i : i + (height - 1) * down + 1 : down] for i in range(rows)))
     return reduce(torch.maximum, (x[..., i : i + (width - 1) * across + 1 : across] for i in range(columns)))

@@ -35,7 +35,7 @@ class Program:
     @cached_property
     def _layers(self) -> list[IntegerLayer]:
         network = self.network
-        return [IntegerLayer(layer, kernel, network.operands(layer, network.formats)) for layer, kernel in network]
+        return [IntegerLayer(layer, formula, network.operands(layer, network.formats)) for layer, formula in network]
 
     def run(self, frame: Frame) -> Trace:
         """Run one frame with the stored ranges, as a device runs its first."""
@@ -49,7 +49,7 @@ class Program:
     def quantize(self, real: Any) -> Frame:
         """The frame that the device makes of real values, such as the float model takes."""
         frames = [
-            self.network.fit_frame(data_id, quantized(np.asarray(x), self.network.input_kernel(data_id)))
+            self.network.fit_frame(data_id, quantized(np.asarray(x), self.network.input_formula(data_id)))
             for data_id, x in self._by_input(real).items()
         ]
         return frames if len(frames) > 1 else frames[0]
@@ -58,7 +58,7 @@ class Program:
         """One layer's outputs on inputs of the caller's choice, such as a device's own dumps."""
         bound = self._layers[self.graph.layers.index(layer)]
         with torch.inference_mode():
-            return [_array(output, bound.kernel.output) for output in bound([_tensor(x) for x in inputs])]
+            return [_array(output, bound.formula.output) for output in bound([_tensor(x) for x in inputs])]
 
     def stream(self, history: History | None = None) -> "Stream":
         """Run frames in sequence. `History(20, 5, 0)` is TI's default; without one the ranges stay frozen."""
@@ -73,10 +73,10 @@ class Program:
             with blame(f"layer '{layer.name}'"):
                 if layer.op.accumulates:
                     record = target.calibrated(layer, operands, record, None)
-                    probe = IntegerLayer(layer, target.kernel(layer, operands, record), operands)
+                    probe = IntegerLayer(layer, target.formula(layer, operands, record), operands)
                     weights, sums = probe.weights, probe.accumulate(inputs, wide=True)
                     record = target.calibrated(layer, operands, record, probe.extremes(sums))
-                layers.append(IntegerLayer(layer, target.kernel(layer, operands, record), operands, weights=weights))
+                layers.append(IntegerLayer(layer, target.formula(layer, operands, record), operands, weights=weights))
             records.append(record)
             return layers[-1], sums
 
@@ -94,8 +94,8 @@ class Program:
             (layer, item), inputs = pair, [x for x, _ in given]
             bound, sums = bind(item, operands_of(self.graph, layer, [format for _, format in given]), inputs)
             if sums is not None:
-                return [(bound.finish(sums), bound.kernel.output)]
-            return [(x, bound.kernel.output) for x in (bound(inputs) if inputs else [entering[layer.outputs[0]]])]
+                return [(bound.finish(sums), bound.formula.output)]
+            return [(x, bound.formula.output) for x in (bound(inputs) if inputs else [entering[layer.outputs[0]]])]
 
         with torch.inference_mode(), without_autocast(CPU):
             entering = self._inputs(frame)
@@ -126,7 +126,7 @@ class Program:
     def _constants(self) -> dict[int, Any]:
         network = self.network
         return {
-            layer.outputs[0]: network.target.kernel(layer, [], record).table
+            layer.outputs[0]: network.target.formula(layer, [], record).table
             for layer, record in zip(self.graph.layers, network.records, strict=True)
             if isinstance(layer.op, ops.Constant)
         }
@@ -167,7 +167,7 @@ class Stream:
             bound, layer = program._layers[index], program.graph.layers[index]
             if moving:
                 bound = IntegerLayer(
-                    layer, target.kernel(layer, operands, records[index]), operands, weights=bound.weights
+                    layer, target.formula(layer, operands, records[index]), operands, weights=bound.weights
                 )
             if not layer.op.accumulates:
                 return bound, None

@@ -1,4 +1,4 @@
-"""Picks the kernel that sums a layer's products."""
+"""Picks the routine that sums a layer's products."""
 
 from functools import cached_property, partial
 from typing import Any
@@ -14,11 +14,11 @@ from qemu_tidl.fixed.sums import FloatSum
 from qemu_tidl.graph import ops
 from qemu_tidl.runtime.operations import linear
 
-_LARGE_DENSE = 1 << 18  # weights; below this, reading them as float32 costs less than the int8 kernel's call
+_LARGE_DENSE = 1 << 18  # weights; below this, reading them as float32 costs less than the int8 routine's call
 
 
 class Weights:
-    """A layer's integer weights, prepared once for the fastest kernel that is exact on this machine."""
+    """A layer's integer weights, prepared once for the fastest routine that is exact on this machine."""
 
     def __init__(self, op: ops.Op, weight: Any, format: Format, device: torch.device | None = None) -> None:
         (self._op, self.padded), self._format = evened(op, format.zero_point), format

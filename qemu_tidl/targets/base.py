@@ -70,7 +70,7 @@ def operands_of(graph: Graph, layer: Layer, formats: Sequence[Format]) -> list[O
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Formula:
     """All the integers that one layer computes with. With `x` the inputs less their zero points:
 
     acc = op(x, weight or gains) + bias
@@ -135,7 +135,7 @@ class Kernel:
 class LayerPlan(NamedTuple):
     """A layer's scales. They fit the weights that they were chosen for, and serve similar ones."""
 
-    kernel: Kernel
+    formula: Formula
     """Without its weight."""
     grid: Grid | None = None
     """For its weight."""
@@ -257,7 +257,7 @@ class Target(ABC):
         """What the device stores for a layer with this plan and this float weight."""
 
     @abstractmethod
-    def kernel(self, layer: Layer, inputs: Sequence[Operand], record: Record) -> Kernel:
+    def formula(self, layer: Layer, inputs: Sequence[Operand], record: Record) -> Formula:
         """The integers that the device computes with, given what it stores."""
 
     def calibrated(
@@ -273,12 +273,16 @@ class Target(ABC):
     # Its files.
 
     @abstractmethod
-    def describe(self, layer: Layer, record: Record, kernel: Kernel | None) -> dict[str, Any]:
+    def describe(self, layer: Layer, record: Record, formula: Formula | None) -> dict[str, Any]:
         """The few settings of a layer that people look up, under TI's names."""
 
     def legalize(self, network: "Network") -> "Network":
         """The network in a form that the files allow. Each tensor keeps its id and its leading channels."""
         return network
+
+    def has_spare_plane(self, network: "Network", data_id: int) -> bool:
+        """Whether an input's second channel only pads a one-channel image."""
+        return False
 
     @abstractmethod
     def write(self, network: "Network") -> dict[str, bytes]:
@@ -325,13 +329,13 @@ class Network:
     def operands(self, layer: Layer, formats: dict[int, Format]) -> list[Operand]:
         return operands_of(self.graph, layer, [formats[data_id] for data_id in layer.inputs])
 
-    def input_kernel(self, data_id: int) -> Kernel:
+    def input_formula(self, data_id: int) -> Formula:
         """Known even before the network is calibrated."""
         layer = self.graph.producers[data_id]
-        return self.target.kernel(layer, [], self.records[self.graph.layers.index(layer)])
+        return self.target.formula(layer, [], self.records[self.graph.layers.index(layer)])
 
     def input_format(self, data_id: int) -> Format:
-        return self.input_kernel(data_id).output
+        return self.input_formula(data_id).output
 
     def fit_frame(self, data_id: int, frame: Any) -> np.ndarray:
         """A caller's array as the network's input: checked, in the input's type, with any spare plane added."""
@@ -356,39 +360,28 @@ class Network:
         return values.astype(format.dtype, copy=False)
 
     def has_spare_plane(self, data_id: int) -> bool:
-        """Whether an input's second channel only pads a one-channel image: no weight ever reads it."""
-        if self.graph.shapes[data_id][0] != 2 or data_id in self.graph.outputs:
-            return False
-        kernels = {layer.outputs: kernel for layer, kernel in self}
-        for reader in self.graph.consumers[data_id]:
-            weight = kernels[reader.outputs].weight
-            if isinstance(reader.op, ops.Conv) and reader.op.groups == 1:
-                if weight is None or weight[:, 1].any():
-                    return False
-            elif isinstance(reader.op, ops.Slice | ops.ArgMax) or not self.has_spare_plane(reader.outputs[0]):
-                return False
-        return bool(self.graph.consumers[data_id])
+        return self.target.has_spare_plane(self, data_id)
 
     @cached_property
-    def kernels(self) -> tuple[Kernel, ...]:
-        """Each layer's kernel on the first frame."""
-        kernels = []
+    def formulas(self) -> tuple[Formula, ...]:
+        """Each layer's formula on the first frame."""
+        formulas = []
 
         def visit(item: tuple[Layer, Record], formats: list[Format]) -> list[Format]:
             layer, record = item
             with blame(f"layer '{layer.name}'"):
-                kernels.append(self.target.kernel(layer, operands_of(self.graph, layer, formats), record))
-            return [kernels[-1].output] * len(layer.outputs)
+                formulas.append(self.target.formula(layer, operands_of(self.graph, layer, formats), record))
+            return [formulas[-1].output] * len(layer.outputs)
 
         self.graph.walk(zip(self.graph.layers, self.records, strict=True), visit)
-        return tuple(kernels)
+        return tuple(formulas)
 
-    def __iter__(self) -> Iterator[tuple[Layer, Kernel]]:
-        return zip(self.graph.layers, self.kernels, strict=True)
+    def __iter__(self) -> Iterator[tuple[Layer, Formula]]:
+        return zip(self.graph.layers, self.formulas, strict=True)
 
     @cached_property
     def formats(self) -> dict[int, Format]:
-        return {data_id: kernel.output for layer, kernel in self for data_id in layer.outputs}
+        return {data_id: formula.output for layer, formula in self for data_id in layer.outputs}
 
     @cached_property
     def evidence(self) -> dict[int, Evidence]:

@@ -46,14 +46,14 @@ def manifest(network: Network, files: dict[str, bytes], preprocessing: dict[str,
             "sources": layer.sources,
             "inputs": layer.inputs,
             "shape": graph.shapes[data_id],
-            "signed": kernel.output.signed,
-            "bits": kernel.output.bits,
-            "scale": kernel.output.scale,
-            "zero_point": kernel.output.zero_point,
+            "signed": formula.output.signed,
+            "bits": formula.output.bits,
+            "scale": formula.output.scale,
+            "zero_point": formula.output.zero_point,
             "evidence": str(network.evidence[data_id]),
         }
         | ({"compiled_name": network.file_name(data_id)} if network.is_compiled else {})
-        for layer, kernel in network
+        for layer, formula in network
         for data_id in layer.outputs
     ]
     inputs = [

@@ -63,8 +63,8 @@ def calibrate(
             exact = in_float.exact()
             if "equalization" in methods and any(node.source.weight for node in in_float.nodes):
                 plain_error = _score_error(exact, in_float)
-                kernels = {x.layer.name: x.kernel for x in in_float.model.exact(in_float.device).layers}
-                _set_ranges(in_float, survey, equalize(in_float, kernels, survey, sensitivities(in_float)))
+                formulas = {x.layer.name: x.formula for x in in_float.model.exact(in_float.device).layers}
+                _set_ranges(in_float, survey, equalize(in_float, formulas, survey, sensitivities(in_float)))
                 # Its estimate knows nothing of a device's other limits, such as a small bias.
                 if _score_error(exact := in_float.exact(), in_float) > _TOLERATED_LOSS * plain_error:
                     _undo_gains(in_float, survey)

@@ -13,7 +13,7 @@ from torch import Tensor
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation
 from qemu_tidl.nn.recording import Recording
-from qemu_tidl.targets.base import Kernel
+from qemu_tidl.targets.base import Formula
 from qemu_tidl.tuning.channels import PINNED, absorbs_gains, channel_classes
 from qemu_tidl.tuning.sensitivity import Sensitivity
 from qemu_tidl.tuning.survey import Survey
@@ -51,7 +51,7 @@ class _Term:
 
 
 def equalize(
-    recording: Recording, kernels: dict[str, Kernel], survey: Survey, sensitivity: dict[str, Sensitivity]
+    recording: Recording, formulas: dict[str, Formula], survey: Survey, sensitivity: dict[str, Sensitivity]
 ) -> dict[str, Tensor]:
     """Set the states' gains, and return by layer name the gain on each output channel."""
     classes = {data_id: torch.from_numpy(channels) for data_id, channels in channel_classes(recording).items()}
@@ -64,16 +64,16 @@ def equalize(
         layer, outputs = node.layer, classes[node.layer.outputs[0]]
         if layer.name not in sensitivity or layer.name not in survey.extremes:
             continue
-        peaks, kernel = _likely_peaks(survey, layer.name), kernels[layer.name]
+        peaks, formula = _likely_peaks(survey, layer.name), formulas[layer.name]
         weights = _log_floored(sensitivity[layer.name].gain.cpu())
-        terms.append(_activation_term(kernel, peaks, outputs, weights))
-        if absorbs_gains(recording.target, node) and len(outputs) == len(kernel.weight):
+        terms.append(_activation_term(formula, peaks, outputs, weights))
+        if absorbs_gains(recording.target, node) and len(outputs) == len(formula.weight):
             weight = recording.model.parameters(recording.device, [node], corrected=True)[0].weight
             assert weight is not None
             energies = _log_floored(sensitivity[layer.name].energy.cpu())
             terms.append(
                 _weight_term(
-                    layer.op, weight.detach().cpu(), kernel, classes[layer.inputs[0]], outputs, weights, energies
+                    layer.op, weight.detach().cpu(), formula, classes[layer.inputs[0]], outputs, weights, energies
                 )
             )
         if layer.activation is Activation.RELU6:  # the cap does not scale, so no channel may come to meet it anew
@@ -101,28 +101,28 @@ def _log_floored(values: Tensor) -> Tensor:
     return (values + _FLOOR * values.mean() + 1e-30).log()
 
 
-def _activation_term(kernel: Kernel, peaks: Tensor, outputs: Tensor, weights: Tensor) -> _Term:
-    steps, channels, pinned = (peaks / kernel.output.high).log(), outputs, torch.tensor([PINNED])
-    if kernel.output.true_scale > 2.5 * float(steps.max().exp()):  # the device has no finer step than this one
+def _activation_term(formula: Formula, peaks: Tensor, outputs: Tensor, weights: Tensor) -> _Term:
+    steps, channels, pinned = (peaks / formula.output.high).log(), outputs, torch.tensor([PINNED])
+    if formula.output.true_scale > 2.5 * float(steps.max().exp()):  # the device has no finer step than this one
         steps, channels = (
-            torch.cat([steps, steps.new_tensor([kernel.output.true_scale]).log()]),
+            torch.cat([steps, steps.new_tensor([formula.output.true_scale]).log()]),
             torch.cat([outputs, pinned]),
         )
     return _Term(outputs, weights, steps, channels, pinned)
 
 
 def _weight_term(
-    op: ops.Op, weight: Tensor, kernel: Kernel, inputs: Tensor, outputs: Tensor, weights: Tensor, energies: Tensor
+    op: ops.Op, weight: Tensor, formula: Formula, inputs: Tensor, outputs: Tensor, weights: Tensor, energies: Tensor
 ) -> _Term:
     groups = op.groups if isinstance(op, ops.Filter) else len(weight) if isinstance(op, ops.Scale) else 1
     inputs, energies = inputs.view(groups, -1), energies.view(groups, -1)
     taps = weight[0].numel() // inputs.shape[1]
-    levels = max(1.0, float(abs(kernel.weight).max()))
+    levels = max(1.0, float(abs(formula.weight).max()))
     peaks = (weight.reshape(len(weight), -1, taps).abs().amax(2) / levels + 1e-20).log()
     peak_inputs = inputs.repeat_interleave(len(weight) // groups, 0)
     peak_outputs = outputs[:, None].expand_as(peaks)
     # Only the largest few of each row and column can come to set the step.
-    if isinstance(kernel.accumulator_scale, np.ndarray):  # a step per output channel
+    if isinstance(formula.accumulator_scale, np.ndarray):  # a step per output channel
         chosen = peaks.topk(min(8, peaks.shape[1])).indices
         parts = [part.gather(1, chosen) for part in (peaks, peak_outputs, peak_inputs)]
     else:

@@ -47,7 +47,7 @@ def refine(
             if "clipping" in methods and first not in unclipped:
                 _clip(node, activated, recording.tensors[first].format.peak, survey.spread(layer.name))
             if "rounding" in methods and parameters.weight is not None and is_learnable(layer.op):
-                state.weight_shift = weight_shift(layer.op, parameters.weight, as_it_stands().kernel, x[0])
+                state.weight_shift = weight_shift(layer.op, parameters.weight, as_it_stands().formula, x[0])
             is_bare = isinstance(layer.op, ops.Deconv) and target.needs_tail(layer.op, has_extras=True)
             if "bias" in methods and absorbs_gains(target, node) and not is_bare:
                 state.bias_shift = _bias_shift(as_it_stands(), x[0], sums if parameters.slope is None else activated)
@@ -58,7 +58,7 @@ def refine(
         final = as_it_stands()
         integers = final([each.values for each in x] or floats)
         return [
-            (real, FixedTensor(values, final.kernel.output, target))
+            (real, FixedTensor(values, final.formula.output, target))
             for real, values in zip(floats, integers, strict=True)
         ]
 
@@ -90,11 +90,13 @@ def _clip(node: Node, values: Tensor, levels: int, spread: float) -> None:
 
 def _bias_shift(bound: IntegerLayer, x: FixedTensor, wanted: Tensor) -> Tensor:
     """What takes each channel's typical error out, given the float model's sums, behind the slope if there is one."""
-    kernel, (lowest, highest), rank = bound.kernel, bound.layer.activation.bounds, bound.layer.op.output_rank(4)
-    scale, gain = (torch.as_tensor(part).to(wanted).view(-1, 1, 1) for part in (kernel.accumulator_scale, kernel.gain))
+    formula, (lowest, highest), rank = bound.formula, bound.layer.activation.bounds, bound.layer.op.output_rank(4)
+    scale, gain = (
+        torch.as_tensor(part).to(wanted).view(-1, 1, 1) for part in (formula.accumulator_scale, formula.gain)
+    )
     totals, counts = [], []
     for values, floats in zip(x.values.split(_CHUNK), by_channel(wanted, rank).split(_CHUNK), strict=True):
-        got = by_channel(bound.accumulate([values]).float(), rank).sub_(kernel.output.zero_point / gain).div_(scale)
+        got = by_channel(bound.accumulate([values]).float(), rank).sub_(formula.output.zero_point / gain).div_(scale)
         errors = floats - got
         # Errors that the activation cuts off never reach the next layer, and they are the largest.
         middle = got.add_(errors, alpha=0.5)

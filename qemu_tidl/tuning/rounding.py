@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qemu_tidl.engine.fixed_tensor import FixedTensor
 from qemu_tidl.graph import ops
-from qemu_tidl.targets.base import Kernel
+from qemu_tidl.targets.base import Formula
 
 _MAX_FAN_IN = 5000  # the covariance grows with its square
 _DAMPING = 0.02
@@ -22,14 +22,14 @@ def is_learnable(op: ops.Op) -> bool:
     return isinstance(op, ops.Conv | ops.Dense) and 1 < prod(op.weight_shape[1:]) <= _MAX_FAN_IN
 
 
-def weight_shift(op: ops.Op, weight: Tensor, kernel: Kernel, x: FixedTensor) -> Tensor:
+def weight_shift(op: ops.Op, weight: Tensor, formula: Formula, x: FixedTensor) -> Tensor:
     """What to add to `weight` so that it rounds to better integers on the same grid, given sample inputs."""
     groups = op.groups if isinstance(op, ops.Conv) else 1
     patches = _patches(op, x, groups)
     if patches.shape[2] > 16 * patches.shape[1]:  # with so few samples the covariance says too little
         return torch.zeros_like(weight)
-    scale = torch.as_tensor(kernel.accumulator_scale * x.format.true_scale).to(weight).reshape(-1, 1)
-    wanted, nearest = weight.flatten(1) * scale, torch.as_tensor(kernel.weight).to(weight).flatten(1)
+    scale = torch.as_tensor(formula.accumulator_scale * x.format.true_scale).to(weight).reshape(-1, 1)
+    wanted, nearest = weight.flatten(1) * scale, torch.as_tensor(formula.weight).to(weight).flatten(1)
     # The extremes define the grid, so they stay and nothing may pass them. Zeros stay for their speed.
     if len(scale) > 1:
         high = wanted.abs().amax(1, keepdim=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.frontends.prepared import Prepared
+from qemu_tidl.frontends.from_torch.prepared import Prepared
 from qemu_tidl.nn.recording import unwrapped
 
 _VALUES_PER_CHUNK = 1 << 20

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from qemu_tidl.deploy import runner
-from qemu_tidl.deploy.importer import import_model
 from qemu_tidl.errors import TidlError
+from qemu_tidl.eve_tools.importer import import_model
 from qemu_tidl.targets.eve import import_config, inference_config
 from tests.test_onnx_reader import node, onnx_model, random
 

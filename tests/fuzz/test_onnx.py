@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.frontends.onnx_operators import CONVERTERS
-from qemu_tidl.frontends.onnx_reader import read_onnx
-from qemu_tidl.frontends.prepare import convert
+from qemu_tidl.frontends.from_onnx.operators import CONVERTERS
+from qemu_tidl.frontends.from_onnx.reader import read_onnx
+from qemu_tidl.frontends.from_torch.prepare import convert
 from tests.test_onnx_reader import node, onnx_model
 
 CONSTANTS = {
@@ -62,7 +62,7 @@ EDITS = st.one_of(
 def read(content, folder):
     (path := folder.getbasetemp() / "fuzzed.onnx").write_bytes(content)
     # One damaged byte can ask for a valid tensor of gigabytes.
-    with patch("qemu_tidl.frontends.onnx_reader.MAX_TENSOR_VALUES", 1 << 16), suppress(TidlError):
+    with patch("qemu_tidl.frontends.from_onnx.reader.MAX_TENSOR_VALUES", 1 << 16), suppress(TidlError):
         assert convert(*read_onnx(path))[1].graph.layers
 
 

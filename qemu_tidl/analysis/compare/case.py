@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from qemu_tidl.analysis.compare.records import MAP_SIDE, Difference
+from qemu_tidl.analysis.compare.results import MAP_SIDE, Difference
 from qemu_tidl.targets.dumps import Family
 
 

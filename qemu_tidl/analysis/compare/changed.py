@@ -3,7 +3,7 @@
 import numpy as np
 
 from qemu_tidl.analysis.compare.case import Case, inside, median
-from qemu_tidl.analysis.compare.records import Cause, Diagnosis
+from qemu_tidl.analysis.compare.results import Cause, Diagnosis
 
 _LEAST_VALUES = 4
 _SAMPLE = 4000

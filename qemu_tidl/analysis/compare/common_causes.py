@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from qemu_tidl.analysis.compare.diagnosis import PARAMETERS_ADVICE
-from qemu_tidl.analysis.compare.records import Cause, Diagnosis, Status, TensorComparison
+from qemu_tidl.analysis.compare.results import Cause, Diagnosis, Status, TensorComparison
 from qemu_tidl.graph import ops
 
 Tensors = dict[int, TensorComparison]

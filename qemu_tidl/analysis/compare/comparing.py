@@ -15,7 +15,7 @@ from qemu_tidl.analysis.compare.decoding import Remark
 from qemu_tidl.analysis.compare.networks import compare_networks, with_trial_run
 from qemu_tidl.analysis.compare.origins import Walk
 from qemu_tidl.analysis.compare.pairing import Pairing, pair
-from qemu_tidl.analysis.compare.records import Comparison, Status
+from qemu_tidl.analysis.compare.results import Comparison, Status
 from qemu_tidl.analysis.compare.sources import Source, has_dumps, network_side, open_sides
 from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.files import PathLike

@@ -7,7 +7,7 @@ import numpy as np
 
 from qemu_tidl.analysis.compare import changed, moved, regions, weights
 from qemu_tidl.analysis.compare.case import Case
-from qemu_tidl.analysis.compare.records import Cause, Diagnosis
+from qemu_tidl.analysis.compare.results import Cause, Diagnosis
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
 

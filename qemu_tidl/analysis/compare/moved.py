@@ -6,7 +6,7 @@ from itertools import permutations, product
 import numpy as np
 
 from qemu_tidl.analysis.compare.case import Case
-from qemu_tidl.analysis.compare.records import Cause, Diagnosis
+from qemu_tidl.analysis.compare.results import Cause, Diagnosis
 
 _MAX_SHIFT = 8
 _MAX_PADDING = 8

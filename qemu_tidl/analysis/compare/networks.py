@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from qemu_tidl.analysis.compare.case import difference
-from qemu_tidl.analysis.compare.records import Cause, Diagnosis, Status, TensorComparison
+from qemu_tidl.analysis.compare.results import Cause, Diagnosis, Status, TensorComparison
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
-from qemu_tidl.targets.base import Kernel, Network
+from qemu_tidl.targets.base import Formula, Network
 
 # The compiler and its memory planner add and drop these, which change no value.
 _PASSING = ops.Copy | ops.Reshape | ops.Flatten | ops.Crop | ops.Pad | ops.Part
@@ -29,10 +29,10 @@ _RECOMPILE = (
 )
 
 
-def unequal_fields(a: Kernel, b: Kernel) -> Iterator[str]:
-    """Each kind of integer in which two kernels differ, in a few words."""
+def unequal_fields(a: Formula, b: Formula) -> Iterator[str]:
+    """Each kind of integer in which two formulas differ, in a few words."""
     for field, plural in _FIELDS.items():
-        ours, theirs = (np.asarray(0 if (values := getattr(kernel, field)) is None else values) for kernel in (a, b))
+        ours, theirs = (np.asarray(0 if (values := getattr(formula, field)) is None else values) for formula in (a, b))
         if field == "weight" and ours.shape[2:] == (2, 2) and theirs.shape[2:] == (3, 3):
             ours = np.pad(ours, [(0, 0), (0, 0), (1, 0), (1, 0)])  # as TIDL-RT stores a 2x2 kernel with stride 2
         if not (ours.any() or theirs.any()):
@@ -49,17 +49,17 @@ def compare_networks(a: Network, b: Network) -> tuple[list[TensorComparison], di
 
     Layers are paired by their place in the graph, since a net file has no names.
     """
-    kernels = {layer.outputs[0]: kernel for layer, kernel in b}
-    by_place = _by_place(b, kernels)
+    formulas = {layer.outputs[0]: formula for layer, formula in b}
+    by_place = _by_place(b, formulas)
     partners: dict[int, int] = {}
     tensors: dict[int, TensorComparison] = {}
-    for layer, kernel in a:
+    for layer, formula in a:
         inputs = [tensors[i] for i in layer.inputs]
         origins = {i for x in inputs for i in (*x.origins, *[x.id] * (x.status is Status.ORIGIN))}
         finding, sources = "", [partners.get(_origin(a, i)) for i in layer.inputs]
         if not isinstance(layer.op, _PASSING):
             rivals = by_place.get(_place(layer, sources), [])
-            findings = {rival: _finding(kernel, kernels[rival.outputs[0]]) for rival in rivals}
+            findings = {rival: _finding(formula, formulas[rival.outputs[0]]) for rival in rivals}
             name = a.file_name(layer.outputs[0])
             # Twins, such as the two branches of a block, are told apart by name or else by their integers.
             partner = min(rivals, key=lambda x: (x.name != name, len(findings[x]), x.op != layer.op), default=None)
@@ -91,13 +91,13 @@ def compare_networks(a: Network, b: Network) -> tuple[list[TensorComparison], di
     return list(tensors.values()), partners
 
 
-def _by_place(network: Network, kernels: dict[int, Kernel]) -> dict[tuple[object, ...], list[Layer]]:
+def _by_place(network: Network, formulas: dict[int, Formula]) -> dict[tuple[object, ...], list[Layer]]:
     """Of layers that are equal in place, op and integers, the first stands for all: nothing tells them apart."""
     places: dict[tuple[object, ...], list[Layer]] = {}
     first: dict[int, int] = {}
-    for layer, kernel in network:
+    for layer, formula in network:
         rivals = places.setdefault(_place(layer, [first[_origin(network, i)] for i in layer.inputs]), [])
-        equals = (x for x in rivals if x.inputs and x.op == layer.op and not _finding(kernel, kernels[x.outputs[0]]))
+        equals = (x for x in rivals if x.inputs and x.op == layer.op and not _finding(formula, formulas[x.outputs[0]]))
         if (twin := next(equals, layer)) is layer:
             rivals.append(layer)
         first.update(zip(layer.outputs, twin.outputs, strict=True))
@@ -154,7 +154,7 @@ def _place(layer: Layer, sources: list[int | None] | list[int]) -> tuple[object,
     return type(layer.op), getattr(layer.op, "kind", None), *sources
 
 
-def _finding(a: Kernel, b: Kernel) -> str:
+def _finding(a: Formula, b: Formula) -> str:
     sentences = [f"A writes {_described(a.output)}, and B {_described(b.output)}."] * (a.output != b.output)
     if fields := list(unequal_fields(a, b)):
         sentences.append(f"They differ in {', '.join(fields)}.")

@@ -46,13 +46,13 @@ def of_network(network: Network) -> Notes:
             layer.description,
             layer.inputs,
             graph.shapes[data_id],
-            kernel.output.dtype,
-            kernel.output.inverse_scale,
-            kernel.output.zero_point,
+            formula.output.dtype,
+            formula.output.inverse_scale,
+            formula.output.zero_point,
             layer.sources,
             network.file_names.get(data_id),
         )
-        for layer, kernel in network
+        for layer, formula in network
         for data_id in layer.outputs
     }
 

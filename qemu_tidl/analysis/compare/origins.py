@@ -12,7 +12,7 @@ from qemu_tidl.analysis.compare.case import Case, difference
 from qemu_tidl.analysis.compare.decoding import Reading, Remark
 from qemu_tidl.analysis.compare.diagnosis import DUMP_TESTS, Context, diagnose
 from qemu_tidl.analysis.compare.pairing import LETTERS, Pairing
-from qemu_tidl.analysis.compare.records import Cause, Diagnosis, Status, TensorComparison
+from qemu_tidl.analysis.compare.results import Cause, Diagnosis, Status, TensorComparison
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph.ops import Op, Unsupported
 from qemu_tidl.targets.base import Evidence, Network
@@ -168,7 +168,7 @@ class Walk:
             findings.append(f"The error may start earlier, in a tensor that was not compared: {ids}.")
         if self.network and tensor.id in self.network.graph.producers:
             layer = self.network.graph.producers[tensor.id]
-            if self.network.kernels[self.network.graph.layers.index(layer)].evidence is Evidence.GUESS:
+            if self.network.formulas[self.network.graph.layers.index(layer)].evidence is Evidence.GUESS:
                 findings.append("The emulator's rule for this layer is only a guess, so the device may be right.")
         return replace(tensor, status=Status.ORIGIN, diagnosis=replace(diagnosis, finding=" ".join(findings)))
 

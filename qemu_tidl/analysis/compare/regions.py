@@ -6,7 +6,7 @@ from math import log
 import numpy as np
 
 from qemu_tidl.analysis.compare.case import Case
-from qemu_tidl.analysis.compare.records import Cause, Diagnosis
+from qemu_tidl.analysis.compare.results import Cause, Diagnosis
 
 _MAX_BORDER = 4
 _LEAST_DENSITY = 0.15

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from qemu_tidl.analysis.compare.records import Cause, Diagnosis
+from qemu_tidl.analysis.compare.results import Cause, Diagnosis
 from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops

@@ -73,7 +73,7 @@ class _Encoder:
     def _hold_slopes(self, plan: Sequence[Planned], measured: Sequence[Measured]) -> None:
         for index, (planned, (statistics, _)) in enumerate(zip(plan, measured, strict=True)):
             if statistics.slope is not None:
-                exact, then = self._uploaded(np.array([planned.plan.kernel.slope, statistics.slope], np.float32))
+                exact, then = self._uploaded(np.array([planned.plan.formula.slope, statistics.slope], np.float32))
                 self._slopes[index] = exact, then
 
     def _slope(self, index: int) -> Tensor | None:
@@ -98,7 +98,7 @@ class LiveEncoder(_Encoder):
 
     def hold(self, plan: Sequence[Planned], measured: Sequence[Measured]) -> None:
         (factors,), columns, errors = on_host([self._folded.factor]), [], {}
-        for index, ((node, (source, *_), (kernel, grid, _), _), (start, stop)) in enumerate(
+        for index, ((node, (source, *_), (formula, grid, _), _), (start, stop)) in enumerate(
             zip(plan, self._bounds, strict=True)
         ):
             assert grid
@@ -106,12 +106,12 @@ class LiveEncoder(_Encoder):
             # A channel whose factor is zero keeps its float weights, so that the factor still gets a gradient.
             is_float = (abs(factor * scale) < 1 / _FINE**2) | isinstance(node.layer.op, ops.Scale)
             with np.errstate(divide="ignore", over="ignore"):
-                code = np.where(is_float, step / _FINE, 1 / (factor * kernel.accumulator_scale))
-            levels = kernel.accumulator_scale * kernel.gain
+                code = np.where(is_float, step / _FINE, 1 / (factor * formula.accumulator_scale))
+            levels = formula.accumulator_scale * formula.gain
             columns.append((np.where(is_float, 1, factor), np.where(is_float, _FINE, scale), code, levels))
             if isinstance(node.layer.op, ops.Scale):
                 weight = measured[index].statistics.lowest
-                error = grid.codes(weight) * kernel.gain - weight * step * levels
+                error = grid.codes(weight) * formula.gain - weight * step * levels
                 errors[index] = per_channel(self._uploaded(error.astype(np.float32)))
         table, gain = self._table(columns), self.folding.output_gain
         self._factors, self._scales, self._codes = map(self.folding.along_weights, table[:3])
@@ -201,14 +201,14 @@ class FoldedEncoder(_Encoder):
     def hold(self, plan: Sequence[Planned], measured: Sequence[Measured]) -> None:
         columns, self._grids, self._has_bias = [], [], []
         for planned, (statistics, _), in_weight in zip(plan, measured, self._gain_in_weight, strict=True):
-            kernel, grid, _ = planned.plan
+            formula, grid, _ = planned.plan
             assert grid
-            units, gain = kernel.accumulator_scale, kernel.gain if in_weight else 1
-            exact, then = (0 if x is None else x for x in (kernel.bias, statistics.bias))
+            units, gain = formula.accumulator_scale, formula.gain if in_weight else 1
+            exact, then = (0 if x is None else x for x in (formula.bias, statistics.bias))
             per_weight = planned.operands[0].format.true_scale * units * gain
-            columns.append((grid.scale, gain, kernel.gain, exact, then, units, per_weight, units * gain))
+            columns.append((grid.scale, gain, formula.gain, exact, then, units, per_weight, units * gain))
             self._grids.append(grid)
-            self._has_bias.append(kernel.bias is not None)
+            self._has_bias.append(formula.bias is not None)
         table = self._table(columns)
         self._scales, self._weight_gains = map(self.folding.along_weights, table[:2])
         self.gains = table[2].view(-1, 1, 1).split(self.folding.sizes)

@@ -39,7 +39,7 @@ class HeldPlan:
         mode: Mode,
     ) -> None:
         self._graph, self._device, self._mode = graph, device, mode
-        self.formats = {data_id: each.plan.kernel.output for each in plan for data_id in each.node.layer.outputs}
+        self.formats = {data_id: each.plan.formula.output for each in plan for data_id in each.node.layer.outputs}
         self.fits_bfloat16 = all(format.bits == 8 for format in self.formats.values()) and _has_bfloat16(device)
 
         def wholeness(node: Node, inputs: list[bool]) -> list[bool]:
@@ -56,19 +56,21 @@ class HeldPlan:
         self.numbers = self._uploaded(numbers) if mode.is_compiled else numbers
 
     def _held(self, planned: Planned, gain: Tensor | None, first: int) -> Held:
-        (node, operands, (kernel, grid, _), conversions), (is_compiled, is_frozen) = planned, self._mode
+        (node, operands, (formula, grid, _), conversions), (is_compiled, is_frozen) = planned, self._mode
         layer, op = node.layer, node.layer.op
         if not op.accumulates:
-            return Held(layer, first, is_active=node.owner.training, last_wins=kernel.last_wins)
-        has_gains, is_sum = isinstance(kernel.gain, np.ndarray), ops.is_eltwise(op, "sum")
-        bias = None if grid or is_sum or kernel.bias is None or not (is_compiled or kernel.bias.any()) else kernel.bias
+            return Held(layer, first, is_active=node.owner.training, last_wins=formula.last_wins)
+        has_gains, is_sum = isinstance(formula.gain, np.ndarray), ops.is_eltwise(op, "sum")
+        bias = (
+            None if grid or is_sum or formula.bias is None or not (is_compiled or formula.bias.any()) else formula.bias
+        )
         readers = self._graph.consumers[layer.outputs[0]]
         is_kept = not readers or not all(ops.is_eltwise(reader.op, "sum") for reader in readers)
         return Held(
             self._graph.producers[layer.outputs[0]],
             first,
             gain=None if gain is None or not has_gains else gain.view(-1) if isinstance(op, ops.Dense) else gain,
-            input_gain=self._uploaded(kernel.gains[0]) if isinstance(op, ops.Pool) else None,
+            input_gain=self._uploaded(formula.gains[0]) if isinstance(op, ops.Pool) else None,
             bias=None if bias is None else self._uploaded(bias if bias.ndim == 3 else bias.reshape(-1, 1, 1)),
             converted=tuple(range(len(operands)) if is_compiled and len(operands) > 1 else conversions),
             format=operands[0].format if self.is_whole[layer.inputs[0]] and not is_compiled else None,
@@ -82,18 +84,18 @@ class HeldPlan:
 
 
 def _numbers(planned: Planned) -> list[float]:
-    layer, kernel = planned.node.layer, planned.plan.kernel
-    gain = 1.0 if isinstance(kernel.gain, np.ndarray) else float(next(iter(kernel.input_steps), kernel.gain))
-    offset, folded_gain, zero = kernel.half, 1.0, kernel.output.zero_point
+    layer, formula = planned.node.layer, planned.plan.formula
+    gain = 1.0 if isinstance(formula.gain, np.ndarray) else float(next(iter(formula.input_steps), formula.gain))
+    offset, folded_gain, zero = formula.half, 1.0, formula.output.zero_point
     if ops.is_eltwise(layer.op, "sum"):
-        offset, folded_gain = offset + (0 if kernel.bias is None else kernel.bias.item() * gain), gain
-    levels = offset, *kernel.limits, gradient_limits(layer, kernel)[0]
+        offset, folded_gain = offset + (0 if formula.bias is None else formula.bias.item() * gain), gain
+    levels = offset, *formula.limits, gradient_limits(layer, formula)[0]
     numbers = [*OutputStage(gain, *(level - zero for level in levels))]
     for index in range(len(layer.inputs)):
-        own = float(kernel.gains[index]) if kernel.gains and not isinstance(layer.op, ops.Pool) else 1.0
+        own = float(formula.gains[index]) if formula.gains and not isinstance(layer.op, ops.Pool) else 1.0
         conversion = _conversion(planned.conversions.get(index))
         # An input that is too faint for any gain, such as a branch that starts at zero, needs a gradient to grow.
-        slope = own * folded_gain or planned.operands[index].format.true_scale / kernel.output.true_scale
+        slope = own * folded_gain or planned.operands[index].format.true_scale / formula.output.true_scale
         numbers += InputStage(own * folded_gain, *conversion, slope * conversion[0])
     return numbers
 
@@ -102,17 +104,17 @@ def _conversion(conversion: Planned | None) -> tuple[float, float, float]:
     """It has one weight for all channels, so it is an output stage alone: a gain and its limits."""
     if conversion is None:
         return 1.0, -inf, inf
-    kernel, grid, _ = conversion.plan
+    formula, grid, _ = conversion.plan
     assert grid
-    return float(grid.codes(np.ones(1, np.float32))[0]) * kernel.gain, *kernel.limits
+    return float(grid.codes(np.ones(1, np.float32))[0]) * formula.gain, *formula.limits
 
 
 def _fits_float32(planned: Planned) -> bool:
     """Whether float32 holds every value on the way to a level. A sum's two terms may each be larger than its result."""
-    kernel = planned.plan.kernel
-    pairs = zip(planned.operands, kernel.gains, strict=False)
-    terms = [operand.format.peak * gain * kernel.multiplier + (1 << kernel.shift) for operand, gain in pairs]
-    return kernel.fits_float32 and all(term < FLOAT32_EXACT for term in terms)
+    formula = planned.plan.formula
+    pairs = zip(planned.operands, formula.gains, strict=False)
+    terms = [operand.format.peak * gain * formula.multiplier + (1 << formula.shift) for operand, gain in pairs]
+    return formula.fits_float32 and all(term < FLOAT32_EXACT for term in terms)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

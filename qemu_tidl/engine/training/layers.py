@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qemu_tidl.engine.training.convolution import device_sums, real_sums
+from qemu_tidl.engine.training.known_sums import device_sums, real_sums
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.gradients import Mask, Number, rounded_, scaled, straight_through, straight_through_sum
 from qemu_tidl.fixed.sums import without_autocast

@@ -102,13 +102,13 @@ class Trainer:
         ]
 
     def _entering(self, node: Node, inputs: Mapping[int, FixedTensor]) -> Tensor:
-        values, kernel = inputs[node.layer.outputs[0]].values, self._plan[self._position[node]].plan.kernel
+        values, formula = inputs[node.layer.outputs[0]].values, self._plan[self._position[node]].plan.formula
         if node.state.range is not None:
-            values = quantize_input(values, kernel)
+            values = quantize_input(values, formula)
         return (
             values
-            if values.dtype == torch.bfloat16 and not kernel.output.zero_point
-            else centred(values, kernel.output)
+            if values.dtype == torch.bfloat16 and not formula.output.zero_point
+            else centred(values, formula.output)
         )
 
     def _keep_plan_fit(self, inputs: Mapping[int, FixedTensor], extremes: list[Tensor], own: list[Tensor]) -> Tensor:

@@ -9,16 +9,14 @@ from itertools import chain, combinations, islice
 from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph import ops
 from qemu_tidl.targets.base import ONNX_FILE, Network
 from qemu_tidl.targets.c7x import headroom, naming, prototxt, settings, windows
+from qemu_tidl.targets.c7x.device import Device
 from qemu_tidl.targets.c7x.onnx_writer import Writer, Written
-
-if TYPE_CHECKING:
-    from qemu_tidl.targets.c7x.target import C7x
 
 SCRIPT = "compile.py"
 LAYER_INFO_FILE = "layer_info.txt"
@@ -30,7 +28,7 @@ _MOST_NESTED_NAMES = 10_000
 _LONGEST_NAME = 400
 
 
-def write(target: "C7x", network: Network) -> dict[str, bytes]:
+def write(target: Device, network: Network) -> dict[str, bytes]:
     if network.is_compiled:
         raise TidlError("A compiled TIDL-RT network cannot be written again. Copy the folder that it came from.")
     network = headroom.with_scales_kept(network, target.options)
@@ -65,7 +63,7 @@ def _tensor_names(network: Network) -> dict[int, str]:
     return names
 
 
-def _entries(writer: Writer, target: "C7x") -> Iterator[prototxt.Entry]:
+def _entries(writer: Writer, target: Device) -> Iterator[prototxt.Entry]:
     """Under every name and type that a layer may get. A missing entry aborts the compiler; a spare one is harmless.
 
     The counters in some names depend on the order of the nodes, which onnxruntime changes.
@@ -115,14 +113,14 @@ def _names_behind_copies(name: str, copies: int, counters: range) -> list[str]:
     return names
 
 
-def _compile_options(target: "C7x", network: Network, writer: Writer) -> bytes:
+def _compile_options(target: Device, network: Network, writer: Writer) -> bytes:
     graph, options = network.graph, target.options
     has_patches = any(windows.cuts_patches(x.op, graph.shapes[x.inputs[0]]) for x in graph.layers if x.inputs)
     content: dict[str, Any] = {"tensor_bits": target.bits, "accuracy_level": 0}
     advanced: dict[str, Any] = {
         "quantization_scale_type": options.scale_type,
         "prequantized_model": int(options.prequantized or has_patches),
-        "add_data_convert_ops": 2 if network.records[0].given.arrives else 3,
+        "add_data_convert_ops": 2 if network.records[0].declared.arrives else 3,
         "bias_calibration": 0,
         "pre_batchnorm_fold": 0,
         "calibration_frames": 1,

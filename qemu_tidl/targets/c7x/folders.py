@@ -7,7 +7,8 @@ from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.files import read_bytes
 from qemu_tidl.targets.base import ONNX_FILE, Network
 from qemu_tidl.targets.c7x import net_layout, net_reader, prototxt, settings
-from qemu_tidl.targets.c7x.target import SOCS, C7x
+from qemu_tidl.targets.c7x.device import SOCS
+from qemu_tidl.targets.c7x.target import C7x
 from qemu_tidl.targets.dumps import parse_layer_info
 
 _NET = "_net.bin"

@@ -19,7 +19,7 @@ from qemu_tidl.targets.c7x import prototxt
 from qemu_tidl.targets.c7x.compiler import compile_graph
 from qemu_tidl.targets.c7x.dumps import prototxt_layers
 from qemu_tidl.targets.c7x.naming import INTEGER_SIDE
-from qemu_tidl.targets.c7x.record import Coded, Given, Quantizer, Range, Role, f32
+from qemu_tidl.targets.c7x.record import Coded, Declared, Quantizer, Range, Role, f32
 from qemu_tidl.targets.c7x.roles import Paths, kind_of
 from qemu_tidl.targets.c7x.target import C7x
 
@@ -29,12 +29,12 @@ _WRAPPERS = {"Reshape", "QuantizeLinear", "DequantizeLinear", "Clip"}
 def read(target: C7x, file: Callable[[str], bytes], manifest: dict[str, Any]) -> Network:
     stated = prototxt_layers(file(prototxt.FILE).decode())
     ranges = {json.loads(f'"{name}"'): Range(f32(x["min"]), f32(x["max"]), clips=False) for name, x in stated.items()}
-    graph, givens = _Reader(onnx.load_from_string(file(ONNX_FILE)).graph, ranges).read()
+    graph, declarations = _Reader(onnx.load_from_string(file(ONNX_FILE)).graph, ranges).read()
     widths = {tensor["id"]: tensor["bits"] for tensor in manifest["tensors"]}
     known = {x["id"]: Format(x["multiplier"], x["low"] < 0, widths[x["id"]]) for x in manifest["inputs"]}
     # The manifest says 8 bits for an ArgMax, whatever it reads.
     known |= {layer.outputs[0]: Format(1, False) for layer in graph.layers if isinstance(layer.op, ops.ArgMax)}
-    records = compile_graph(graph, givens, _roles(target.paths, graph, widths), target.options, known)
+    records = compile_graph(graph, declarations, _roles(target.paths, graph, widths), target.options, known)
     return Network(target, graph, tuple(records))
 
 
@@ -63,7 +63,7 @@ class _Reader:
         self.ids = {value.name: data_id for data_id, value in enumerate(graph.input)}
         self.count = len(self.ids)
 
-    def read(self) -> tuple[Graph, list[Given]]:
+    def read(self) -> tuple[Graph, list[Declared]]:
         nodes, pairs = list(self.graph.node), []
         for value in self.graph.input:
             run = []
@@ -74,12 +74,12 @@ class _Reader:
             pairs.append(
                 (
                     Layer(value.name, op, (), (self.ids[value.name],)),
-                    Given(self._bounds(run, value.name)),
+                    Declared(self._bounds(run, value.name)),
                 )
             )
         pairs += map(self._layer, self._runs(nodes))
-        layers, givens = zip(*pairs, strict=True)
-        return Graph(layers, tuple(self.ids[value.name] for value in self.graph.output)), list(givens)
+        layers, declarations = zip(*pairs, strict=True)
+        return Graph(layers, tuple(self.ids[value.name] for value in self.graph.output)), list(declarations)
 
     def _runs(self, nodes: list[onnx.NodeProto]) -> Iterator[list[onnx.NodeProto]]:
         """The nodes of each layer, which end on a tensor that the file declares."""
@@ -94,32 +94,32 @@ class _Reader:
                 yield run
                 run = []
 
-    def _layer(self, run: list[onnx.NodeProto]) -> tuple[Layer, Given]:
+    def _layer(self, run: list[onnx.NodeProto]) -> tuple[Layer, Declared]:
         sources, results = [name for name in run[0].input if name in self.ids], list(run[-1].output)
         inputs, outputs = tuple(self.ids[name] for name in sources), tuple(range(self.count, self.count + len(results)))
         self.ids.update(zip(results, outputs, strict=True))
         self.count += len(outputs)
         main, *rest = (node for node in run if node.op_type not in _WRAPPERS)
-        op, given = self._op(main, results[0]), self._parameters(main, results[0])
+        op, declared = self._op(main, results[0]), self._parameters(main, results[0])
         if isinstance(op, ops.Conv) and self._is_flat(results[0]):
             shape = op.weight_shape[:2]
             op = ops.Dense(shape[1], shape[0])
-            weight = given.weight
-            given = replace(
-                given,
+            weight = declared.weight
+            declared = replace(
+                declared,
                 weight=Coded(weight.codes.reshape(shape), weight.step)
                 if isinstance(weight, Coded)
                 else weight.reshape(shape),
             )
         activation = Activation.NONE
         if (last := [main, *rest][-1]).op_type == "PRelu":
-            given, activation = replace(given, slope=self.constants[last.input[1]].ravel()), Activation.PRELU
+            declared, activation = replace(declared, slope=self.constants[last.input[1]].ravel()), Activation.PRELU
         if op.has_range:
-            given = replace(given, bounds=self._bounds(run, last.output[0]))
-            if isinstance(op, ops.Weighted | ops.Eltwise) and given.range.clips and given.range.low == 0:
-                activation = Activation.RELU6 if abs(given.range.high - 6) < 1e-5 else Activation.RELU
+            declared = replace(declared, bounds=self._bounds(run, last.output[0]))
+            if isinstance(op, ops.Weighted | ops.Eltwise) and declared.range.clips and declared.range.low == 0:
+                activation = Activation.RELU6 if abs(declared.range.high - 6) < 1e-5 else Activation.RELU
         name = results[0] if len(results) == 1 else results[0].removesuffix("[0]")
-        return Layer(name, op, inputs, outputs, activation), given
+        return Layer(name, op, inputs, outputs, activation), declared
 
     def _bounds(self, run: list[onnx.NodeProto], name: str) -> Range:
         for node in run:
@@ -132,18 +132,18 @@ class _Reader:
                 )
         return self.ranges.get(name + INTEGER_SIDE) or self.ranges[name]
 
-    def _parameters(self, node: onnx.NodeProto, result: str) -> Given:
+    def _parameters(self, node: onnx.NodeProto, result: str) -> Declared:
         if node.op_type == "PRelu":
-            return Given(weight=np.ones(self._shape(result)[0], f32))
+            return Declared(weight=np.ones(self._shape(result)[0], f32))
         if node.op_type not in ("Conv", "ConvTranspose", "BatchNormalization"):
-            return Given()
+            return Declared()
         weight, bias, *statistics = [self.constants[name] for name in node.input[1:]] + [None] * (3 - len(node.input))
         if node.op_type == "ConvTranspose":
             weight = swap_channel_axes(weight, _attributes(node)["group"])
         if statistics:
             weight = weight / np.sqrt(statistics[1] + f32(_attributes(node)["epsilon"]))
             bias = bias - statistics[0] * weight
-        return Given(None, weight, bias)
+        return Declared(None, weight, bias)
 
     def _op(self, node: onnx.NodeProto, result: str) -> ops.Op:
         attributes, shape = _attributes(node), self._shape(result)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
 from qemu_tidl.graph.window import Window
-from qemu_tidl.targets.base import Kernel, Network, Operand
+from qemu_tidl.targets.base import Formula, Network, Operand
 from qemu_tidl.targets.c7x import shift_path, windows
-from qemu_tidl.targets.c7x.record import C7xRecord, Given, Job, Options, Peaks, Range, Role, f32
+from qemu_tidl.targets.c7x.record import C7xRecord, Declared, Job, Options, Peaks, Range, Role, f32
 
 _MOST_HALVINGS = 24
 _COPY = ops.Pool("average", Window((1, 1)))
@@ -26,8 +26,8 @@ def with_scales_kept(network: Network, options: Options) -> Network:
     copies: dict[int, int] = {}
     steps: list[tuple[Layer, C7xRecord]] = []
     for layer, record in zip(graph.layers, network.records, strict=True):
-        is_converter = not layer.inputs and record.given.bounds is not None and not record.multiplies
-        if options.keep_scales or not (is_converter or record.given.slope is not None):
+        is_converter = not layer.inputs and record.declared.bounds is not None and not record.multiplies
+        if options.keep_scales or not (is_converter or record.declared.slope is not None):
             steps.append((layer, record))
             continue
         readers = [records[reader.outputs] for reader in _direct_readers(graph, layer.outputs[0])]
@@ -62,16 +62,19 @@ def _direct_readers(graph: Graph, data_id: int, shape: ops.Shape | None = None) 
 def _narrowed(
     network: Network, layer: Layer, record: C7xRecord, readers: list[C7xRecord], options: Options
 ) -> C7xRecord | None:
-    output, (low, high, _) = record.kernel.output, record.given.range
-    biased = [(Peaks.of(reader.given), Role(reader.kernel.output.bits)) for reader in readers]
+    output, (low, high, _) = record.formula.output, record.declared.range
+    biased = [(Peaks.of(reader.declared), Role(reader.formula.output.bits)) for reader in readers]
     if any(peaks.weight.max(initial=0) < shift_path.NEGLIGIBLE <= peaks.bias for peaks, _ in biased):
         return None  # how much room the compiler leaves for a layer that is all bias is not known
-    inputs, role, peaks = network.operands(layer, network.formats), Role(output.bits), Peaks.of(record.given)
+    inputs, role, peaks = network.operands(layer, network.formats), Role(output.bits), Peaks.of(record.declared)
     finest = shift_path.finest_scale(role, biased, options.scale_type)
     for halvings in range(_MOST_HALVINGS):
-        given = replace(record.given, bounds=Range(low / 2**halvings, high / 2**halvings, clips=False))
-        if shift_path.derive(Job(layer.op, inputs, given, peaks, role, options, False, finest)).kernel.output == output:
-            return replace(record, given=given)
+        declared = replace(record.declared, bounds=Range(low / 2**halvings, high / 2**halvings, clips=False))
+        if (
+            shift_path.derive(Job(layer.op, inputs, declared, peaks, role, options, False, finest)).formula.output
+            == output
+        ):
+            return replace(record, declared=declared)
     return None
 
 
@@ -79,7 +82,7 @@ def _copy(network: Network, layer: Layer, options: Options) -> C7xRecord:
     """An average of one pixel is exact, and keeps its input's scale for any range in that scale's upper half."""
     source = Operand(network.formats[layer.inputs[0]], network.graph.shapes[layer.inputs[0]])
     if layer.op is _PIXEL_COPY:
-        return C7xRecord(Given(), Kernel(source.format))
+        return C7xRecord(Declared(), Formula(source.format))
     reach = f32(0.75 * source.format.high / source.format.inverse_scale)
-    given = Given(Range(-reach, reach, clips=False))
-    return shift_path.derive(Job(layer.op, [source], given, Peaks(), Role(source.format.bits), options))
+    declared = Declared(Range(-reach, reach, clips=False))
+    return shift_path.derive(Job(layer.op, [source], declared, Peaks(), Role(source.format.bits), options))

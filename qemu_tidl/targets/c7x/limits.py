@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -10,10 +10,8 @@ from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.targets.base import Finding, Network, unlisted
 from qemu_tidl.targets.c7x import shift_path, windows
+from qemu_tidl.targets.c7x.device import Device
 from qemu_tidl.targets.c7x.record import C7xRecord, values_of
-
-if TYPE_CHECKING:
-    from qemu_tidl.targets.c7x.target import C7x
 
 _Breach = tuple[Literal["error", "warning"], str, str, str]
 """Severity, code, problem, fix."""
@@ -29,7 +27,7 @@ MOST_JOINED = 24
 """The inputs that a compiled layer has room for."""
 
 
-def supports(target: "C7x", op: ops.Op, shape: ops.Shape) -> bool:
+def supports(target: Device, op: ops.Op, shape: ops.Shape) -> bool:
     """Whether the compiler takes it, keeps it as it is, and computes it right."""
     if windows.refusal(op, shape, target.soc, 8) or _mishandled(target, op, shape):
         return False
@@ -49,7 +47,7 @@ def supports(target: "C7x", op: ops.Op, shape: ops.Shape) -> bool:
     return True
 
 
-def violations(target: "C7x", graph: Graph) -> list[Finding]:
+def violations(target: Device, graph: Graph) -> list[Finding]:
     findings = [
         Finding(severity, layer.name, code, problem, fix)
         for layer, role in zip(graph.layers, target.roles(graph), strict=True)
@@ -65,7 +63,7 @@ def violations(target: "C7x", graph: Graph) -> list[Finding]:
     return findings
 
 
-def _layer(target: "C7x", layer: Layer, graph: Graph, bits: int) -> Iterator[_Breach]:
+def _layer(target: Device, layer: Layer, graph: Graph, bits: int) -> Iterator[_Breach]:
     op, shape = layer.op, graph.shapes[(layer.inputs or layer.outputs)[0]]
     if refusal := windows.refusal(op, shape, target.soc, bits) or _mishandled(target, op, shape):
         yield "error", *refusal
@@ -95,7 +93,7 @@ def _layer(target: "C7x", layer: Layer, graph: Graph, bits: int) -> Iterator[_Br
             yield "error", "resize-factor", problem, "Stack resizes by 2 or 4"
 
 
-def _mishandled(target: "C7x", op: ops.Op, shape: ops.Shape) -> windows.Refusal | None:
+def _mishandled(target: Device, op: ops.Op, shape: ops.Shape) -> windows.Refusal | None:
     """What the compiler takes, but turns into something else."""
     if isinstance(op, ops.Conv | ops.Pool) and windows.misplaces(op, shape):
         return "uneven-padding", "the compiler would misplace its uneven padding", "Pad both sides alike"
@@ -128,23 +126,23 @@ def hazards(network: Network) -> list[Finding]:
 
 
 def _hazards(network: Network, layer: Layer, record: C7xRecord) -> Iterator[_Breach]:
-    kernel, formats = record.kernel, [network.formats[data_id] for data_id in layer.inputs]
+    formula, formats = record.formula, [network.formats[data_id] for data_id in layer.inputs]
     if record.caveat:
         yield "warning", *record.caveat
     if not record.multiplies and layer.op.accumulates and any(format.zero_point for format in formats):
         problem = "its input has a zero point, which a Concat took over from its own inputs and this layer cannot read"
         yield "error", "zero-point", problem, "Put a convolution between them, or use scale_type=1"
-    if layer.activation is Activation.RELU6 and kernel.output.span[1] > 8.1:
-        problem = f"its input is so coarse that its ReLU6 cuts off at {kernel.output.span[1]:.3g}"
+    if layer.activation is Activation.RELU6 and formula.output.span[1] > 8.1:
+        problem = f"its input is so coarse that its ReLU6 cuts off at {formula.output.span[1]:.3g}"
         yield "warning", "relu6-bound", problem, "Scale its input down, or use a ReLU"
-    elif layer.activation is Activation.RELU6 and kernel.output.span[1] > 6.1:
+    elif layer.activation is Activation.RELU6 and formula.output.span[1] > 6.1:
         problem = "its ReLU6 cuts off at 8, since an add, a concat or an output reads it and scales are powers of two"
         yield "warning", "relu6-bound", problem, "Fine-tune, so that the model learns that bound, or use scale_type=0"
-    if "bias_scale" in record.stored and record.given.bias is not None:
-        bits = max(kernel.output.bits, formats[0].bits)
+    if "bias_scale" in record.stored and record.declared.bias is not None:
+        bits = max(formula.output.bits, formats[0].bits)
         most = shift_path.bias_unit(bits, formats[0].signed) << bits - 1
-        wanted = float(np.abs(values_of(record.given.bias)).max()) * kernel.accumulator_scale * kernel.output.drift
-        if (lost := (wanted - most) * kernel.gain) > 1 and wanted > 1.02 * most:
+        wanted = float(np.abs(values_of(record.declared.bias)).max()) * formula.accumulator_scale * formula.output.drift
+        if (lost := (wanted - most) * formula.gain) > 1 and wanted > 1.02 * most:
             problem = (
                 f"its bias is {wanted / most:.3g} times what the device can add, an error of up to {lost:.0f} levels"
             )

@@ -9,9 +9,9 @@ import numpy as np
 from qemu_tidl.fixed.arrays import Array, rounded_away, rows
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
-from qemu_tidl.targets.base import Kernel, Operand
+from qemu_tidl.targets.base import Formula, Operand
 from qemu_tidl.targets.c7x.record import C7xRecord, Job, f32, values_of
-from qemu_tidl.targets.c7x.shift_path import converter_kernel, grid_of
+from qemu_tidl.targets.c7x.shift_path import converter_formula, grid_of
 
 _MOST_SHIFT = 40
 _GAINS_AT_8_BITS = (f32(2.14e-8), f32(255))
@@ -35,12 +35,14 @@ def derive(job: Job) -> C7xRecord:
     output = output_format(job)
     match job.op:
         case ops.Input():
-            arrives = job.given.arrives
+            arrives = job.declared.arrives
             passes = arrives is not None and arrives.bits == output.bits
-            return C7xRecord(job.given, converter_kernel(arrives, arrives if arrives and passes else output, 0))
+            return C7xRecord(job.declared, converter_formula(arrives, arrives if arrives and passes else output, 0))
         case ops.Constant():
-            levels = rounded_away(values_of(job.given.weight) * f32(output.inverse_scale) + f32(output.zero_point))
-            return C7xRecord(job.given, Kernel(output, table=levels.clip(output.low, output.high).astype(output.dtype)))
+            levels = rounded_away(values_of(job.declared.weight) * f32(output.inverse_scale) + f32(output.zero_point))
+            return C7xRecord(
+                job.declared, Formula(output, table=levels.clip(output.low, output.high).astype(output.dtype))
+            )
         case ops.Weighted():
             return _weighted(job, output)
         case ops.Concat():
@@ -49,11 +51,11 @@ def derive(job: Job) -> C7xRecord:
             stored = _sum(job, output)
         case _:
             stored = _product(job, output)
-    return C7xRecord(job.given, kernel_of(job.op, job.inputs, stored, output), stored)
+    return C7xRecord(job.declared, formula_of(job.op, job.inputs, stored, output), stored)
 
 
-def kernel_of(op: ops.Op, inputs: Sequence[Operand], stored: dict[str, Any], output: Format) -> Kernel:
-    """From what a compiled network holds. Its biases allow for the inputs' zero points, and a kernel's do not."""
+def formula_of(op: ops.Op, inputs: Sequence[Operand], stored: dict[str, Any], output: Format) -> Formula:
+    """From what a compiled network holds. Its biases allow for the inputs' zero points, and a formula's do not."""
     multiplier, shift, bias = stored["multiplier"], stored["shift"], stored["bias"]
     zeros = np.array([operand.format.zero_point for operand in inputs], np.float64)
     fields: dict[str, Any] = {"gains": (1, 1)}
@@ -72,18 +74,18 @@ def kernel_of(op: ops.Op, inputs: Sequence[Operand], stored: dict[str, Any], out
     else:
         bias = np.array([bias], np.float64)
     units = output.inverse_scale / (multiplier * 0.5**shift)
-    return Kernel(output, bias=bias, multiplier=multiplier, shift=shift, accumulator_scale=units, **fields)
+    return Formula(output, bias=bias, multiplier=multiplier, shift=shift, accumulator_scale=units, **fields)
 
 
 def output_format(job: Job) -> Format:
-    (low, high, _), bits, is_input = job.given.range, job.role.bits, isinstance(job.op, ops.Input)
+    (low, high, _), bits, is_input = job.declared.range, job.role.bits, isinstance(job.op, ops.Input)
     inherits = isinstance(job.op, ops.Eltwise) and not any(operand.format.signed for operand in job.inputs)
     is_above_zero = (bits == 8 and job.role.asymmetric and low >= 0) or (is_input and low > 0)
-    is_widened = job.given.arrives is not None and bits == 16 and job.role.asymmetric
+    is_widened = job.declared.arrives is not None and bits == 16 and job.role.asymmetric
     unsigned = is_above_zero or inherits or (job.unsigned and not is_widened)
     kind = Format(1, isinstance(job.op, ops.MatMul | ops.Constant) or not unsigned, bits)
     reach = max(abs(low), abs(high))
-    is_plain_product = isinstance(job.op, ops.MatMul) and not job.given.range.clips
+    is_plain_product = isinstance(job.op, ops.MatMul) and not job.declared.range.clips
     if is_input or not job.role.asymmetric or (is_plain_product and low >= 0 and job.inputs[0].format.signed):
         return Format(float(f32(kind.high) / reach) if reach else math.inf, kind.signed, bits)
     scale = f32(kind.high - kind.low) / (high - low if low <= 0 <= high else reach)
@@ -109,7 +111,7 @@ def _weighted(job: Job, output: Format) -> C7xRecord:
     scale, weight, bias, offset = _within_room(job, output, scale, room)
     if scale is not first_scale:
         multiplier, shift = np.where(refits, fitted(scale), (multiplier, shift))
-    kernel = Kernel(
+    formula = Formula(
         output,
         weight=weight,
         bias=bias + offset,
@@ -117,7 +119,7 @@ def _weighted(job: Job, output: Format) -> C7xRecord:
         shift=shift,
         accumulator_scale=scale.astype(np.float64) * input_scale,
     )
-    return C7xRecord(job.given, kernel, {"weight_scale": scale, "bias": bias}, grid=grid_of(scale, bits))
+    return C7xRecord(job.declared, formula, {"weight_scale": scale, "bias": bias}, grid=grid_of(scale, bits))
 
 
 def _first_scale(job: Job, output_scale: np.float32, room: int) -> np.ndarray:
@@ -126,7 +128,7 @@ def _first_scale(job: Job, output_scale: np.float32, room: int) -> np.ndarray:
     with np.errstate(divide="ignore", over="ignore"):
         scale = np.where(peaks > 0, f32((1 << job.bits - 1) - 1) / peaks, f32(127000))
     scale = np.minimum(scale, f32(1e30))  # of a denormal weight; infinity could not be halved
-    ends = [end for end in job.given.range[:2] if end]
+    ends = [end for end in job.declared.range[:2] if end]
     if float(scale.max()) * float(input_scale) * float(max(map(abs, ends))) > 2.0 ** (room - 2):
         needed = np.max(
             [np.ceil(np.log2(abs(scale * input_scale * end), dtype=np.float64)) + (end < 0) for end in ends], 0
@@ -142,13 +144,13 @@ def _first_scale(job: Job, output_scale: np.float32, room: int) -> np.ndarray:
 def _within_room(job: Job, output: Format, scale: np.ndarray, room: int) -> tuple[np.ndarray, Array, Array, Array]:
     """Halve each channel's scale until its bias fits. Returns the scale, the weights, the bias, and the part of
     the sums that the input's zero point makes, which the bias cancels. Without the weights, that part counts as 0."""
-    given, source = job.given, job.inputs[0].format
-    real_bias = np.zeros(len(scale)) if given.bias is None else values_of(given.bias).astype(np.float64)
+    declared, source = job.declared, job.inputs[0].format
+    real_bias = np.zeros(len(scale)) if declared.bias is None else values_of(declared.bias).astype(np.float64)
     for halvings in range(1, job.bits + 2):
-        if given.weight is None or job.step is not None:
-            weight = given.weight and given.weight.codes
+        if declared.weight is None or job.step is not None:
+            weight = declared.weight and declared.weight.codes
         else:
-            weight = grid_of(scale, job.bits).codes(values_of(given.weight))
+            weight = grid_of(scale, job.bits).codes(values_of(declared.weight))
         has_offset = weight is not None and source.zero_point
         offset = rows(weight).sum(1, np.float64) * source.zero_point if has_offset else 0
         zero = output.zero_point * (scale.astype(np.float64) * source.inverse_scale / output.inverse_scale)

@@ -12,11 +12,11 @@ from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.graph.window import Window
-from qemu_tidl.targets.base import Evidence, Kernel, Network, Operand
+from qemu_tidl.targets.base import Evidence, Formula, Network, Operand
 from qemu_tidl.targets.c7x import multiplier_path, net_layout, shift_path
 from qemu_tidl.targets.c7x.naming import INTEGER_SIDE
 from qemu_tidl.targets.c7x.net_layout import Entry
-from qemu_tidl.targets.c7x.record import C7xRecord, Given, Range, f32
+from qemu_tidl.targets.c7x.record import C7xRecord, Declared, Range, f32
 from qemu_tidl.targets.c7x.target import C7x
 
 _TYPES = {
@@ -47,9 +47,9 @@ def decode(image: bytes, names: Mapping[int, str], port_names: Mapping[int, str]
         layers, records = zip(*reader.layers(), strict=True)
     if version not in net_layout.SEEN:
         problem = f"no file of its version {version:#x} has been seen, so its fields were found by their neighbours"
-        first = replace(records[0].kernel, evidence=Evidence.GUESS)
+        first = replace(records[0].formula, evidence=Evidence.GUESS)
         records = (
-            replace(records[0], kernel=first, caveat=("release", problem, "Check it against traces")),
+            replace(records[0], formula=first, caveat=("release", problem, "Check it against traces")),
             *records[1:],
         )
     if not (graph := Graph(layers, reader.outputs)).inputs:
@@ -105,9 +105,9 @@ class _Reader:
                 problem, fix = f"qemu_tidl does not emulate a {kind} layer {detail}".strip(), "Use TI's host emulation"
                 layer = Layer(name, ops.Unsupported((shape,), problem, fix), inputs, (entry.id,))
                 record = C7xRecord(
-                    Given(), Kernel(_stated_format(entry), Evidence.GUESS), caveat=("not-emulated", problem, fix)
+                    Declared(), Formula(_stated_format(entry), Evidence.GUESS), caveat=("not-emulated", problem, fix)
                 )
-        self.tensors[entry.id] = Operand(record.kernel.output, shape)
+        self.tensors[entry.id] = Operand(record.formula.output, shape)
         return layer, record
 
     def _op(self, kind: str, entry: Entry, inputs: list[ops.Shape], shape: ops.Shape) -> ops.Op:
@@ -161,19 +161,19 @@ class _Reader:
     def _record(self, layer: Layer, entry: Entry, operands: list[Operand], output: Format) -> C7xRecord:
         op, shift = layer.op, entry.word(entry.tensor_at + 68)
         low, high = entry.real(entry.tensor_at + 24), entry.real(entry.tensor_at + 28)
-        given = Given(Range(low, high, clips=False) if isfinite(low) and isfinite(high) else None)
+        declared = Declared(Range(low, high, clips=False) if isfinite(low) and isfinite(high) else None)
         if not 0 <= shift < 64:
             raise TidlError(f"its shift is {shift}: the file is damaged. Copy it again")
         if isinstance(op, ops.Constant):
             return C7xRecord(
-                given, Kernel(output, table=entry.pointed(0, output.dtype, prod(op.shape)).reshape(op.shape))
+                declared, Formula(output, table=entry.pointed(0, output.dtype, prod(op.shape)).reshape(op.shape))
             )
         if isinstance(op, ops.Input):
             source = self.entering.get(entry.id)
             arrives = _format(source) if source and source.dtype.kind != "f" else None
             return C7xRecord(
-                given,
-                shift_path.converter_kernel(arrives, output, shift),
+                declared,
+                shift_path.converter_formula(arrives, output, shift),
                 {"shift": shift},
                 self.target.scale_type == 4,
             )
@@ -182,18 +182,20 @@ class _Reader:
                 raise _NotEmulated("that changes the scale")
             # A Pad is taken to be even, as those are that the compiler adds.
             unseen = Evidence.GUESS if isinstance(op, ops.Pad) else Evidence.CONSISTENT
-            return C7xRecord(Given(), Kernel(output, unseen if isinstance(op, _UNSEEN | ops.Pad) else Evidence.EXACT))
+            return C7xRecord(
+                Declared(), Formula(output, unseen if isinstance(op, _UNSEEN | ops.Pad) else Evidence.EXACT)
+            )
         bits = max(output.bits, operands[0].format.bits, 16 if entry.word(entry.bits_at) == 16 else 8)
         can_multiply = isinstance(op, ops.Conv | ops.MatMul | ops.Eltwise | ops.Concat) and self.target.scale_type == 4
         multiplies = can_multiply and not entry.on_shift_path
         stored = self._parameters(layer, entry, bits) if isinstance(op, ops.Weighted) else {}
         if multiplies:
             stored |= _multipliers(op, entry, bits, len(operands))
-            kernel = multiplier_path.kernel_of(op, operands, stored, output)
+            formula = multiplier_path.formula_of(op, operands, stored, output)
         else:
             stored |= self._scales(layer, entry, bits, stored["weight"]) if isinstance(op, ops.Weighted) else {}
-            kernel = shift_path.kernel_of(op, operands, bits, stored, shift, output)
-        return C7xRecord(given, kernel, stored, multiplies)
+            formula = shift_path.formula_of(op, operands, bits, stored, shift, output)
+        return C7xRecord(declared, formula, stored, multiplies)
 
     def _parameters(self, layer: Layer, entry: Entry, bits: int) -> dict[str, Any]:
         op = layer.op

@@ -16,7 +16,7 @@ from qemu_tidl.graph.graph import Layer
 from qemu_tidl.targets.base import Network
 from qemu_tidl.targets.c7x import windows
 from qemu_tidl.targets.c7x.naming import layer_type
-from qemu_tidl.targets.c7x.record import C7xRecord, Given, Range, as_convolution, f32, values_of
+from qemu_tidl.targets.c7x.record import C7xRecord, Declared, Range, as_convolution, f32, values_of
 from qemu_tidl.targets.c7x.roles import vanishes
 from qemu_tidl.targets.c7x.twins import Twins
 
@@ -70,14 +70,14 @@ class Writer:
         return model.SerializeToString()
 
     def _layer(self, layer: Layer, record: C7xRecord) -> None:
-        op, data_id, given = layer.op, layer.outputs[0], record.given
+        op, data_id, declared = layer.op, layer.outputs[0], record.declared
         name, dimensions = self.names[data_id], (1, *self.graph.shapes[data_id])
         result = Written(
-            name, dimensions, (layer_type(op),), given.bounds or Range(f32(0), f32(255)), record.kernel.output
+            name, dimensions, (layer_type(op),), declared.bounds or Range(f32(0), f32(255)), record.formula.output
         )
         if isinstance(op, ops.Input):
             self._tensors[data_id] = self._input(
-                op, replace(result, dimensions=(1, dimensions[3]) if op.flat else dimensions), given
+                op, replace(result, dimensions=(1, dimensions[3]) if op.flat else dimensions), declared
             )
         elif isinstance(op, ops.Dense):
             conv = as_convolution(op)
@@ -86,7 +86,7 @@ class Writer:
                 self._tensor(layer.inputs[0]), f"{name}:input", (1, op.in_features, 1, 1)
             )
             result = replace(result, name=f"{name}:map", dimensions=(1, op.out_features, 1, 1))
-            self._maps[data_id] = self._weighted(conv, x, given, result)
+            self._maps[data_id] = self._weighted(conv, x, declared, result)
         elif vanishes(self.graph, layer) and not self._is_single_average(layer.inputs[0]):
             self._maps[data_id] = self._tensor(layer.inputs[0])
         elif isinstance(op, ops.Slice):
@@ -95,7 +95,7 @@ class Writer:
             inputs = [self._tensor(source) for source in layer.inputs]
             is_flat = len(inputs[0].dimensions) == 2 or isinstance(op, ops.Flatten) or getattr(op, "flat", False)
             result = replace(result, dimensions=(1, dimensions[3])) if is_flat else result
-            self._tensors[data_id] = self._op(layer, inputs, given, result)
+            self._tensors[data_id] = self._op(layer, inputs, declared, result)
 
     def _tensor(self, data_id: int) -> Written:
         """In the shape that the model gives it. A Linear's output is flattened only if something needs that."""
@@ -104,29 +104,29 @@ class Writer:
             self._tensors[data_id] = self._reshape(source, self.names[data_id], (1, prod(source.dimensions)))
         return self._tensors[data_id]
 
-    def _input(self, op: ops.Input, result: Written, given: Given) -> Written:
-        kind = TensorProto.UINT8 if given.arrives else TensorProto.FLOAT
+    def _input(self, op: ops.Input, result: Written, declared: Declared) -> Written:
+        kind = TensorProto.UINT8 if declared.arrives else TensorProto.FLOAT
         self._file.input.append(helper.make_tensor_value_info(result.name, kind, result.dimensions))
-        if given.arrives:
+        if declared.arrives:
             return self._node("Cast", [result.name], replace(result, name=f"{result.name}:float"), to=TensorProto.FLOAT)
         self.written.append(result)
         return result
 
-    def _op(self, layer: Layer, inputs: list[Written], given: Given, result: Written) -> Written:
+    def _op(self, layer: Layer, inputs: list[Written], declared: Declared, result: Written) -> Written:
         op, x, names = layer.op, inputs[0], [x.name for x in inputs]
-        result = result if given.bounds or isinstance(op, ops.ArgMax) else replace(result, range=x.range)
+        result = result if declared.bounds or isinstance(op, ops.ArgMax) else replace(result, range=x.range)
         match op:
             case ops.Weighted() | ops.Pool() if len(x.dimensions) == 2:
                 row = self._reshape(x, f"{result.name}:input", (1, 1, *x.dimensions))
                 as_map = replace(result, name=f"{result.name}:map", dimensions=row.dimensions)
-                row = self._op(layer, [row], given, as_map)
+                row = self._op(layer, [row], declared, as_map)
                 return self._reshape(row, result.name, result.dimensions)
             case ops.Weighted():
                 if isinstance(op, ops.Conv) and self._is_single_average(layer.inputs[0]):
                     # Without these, the compiler would turn a 1x1 convolution into an inner product.
                     flat = self._reshape(x, f"{result.name}:flat", x.dimensions[:2])
                     x = self._reshape(flat, f"{result.name}:input", x.dimensions)
-                return self._weighted(op, x, given, result)
+                return self._weighted(op, x, declared, result)
             case ops.Eltwise():
                 return self._clipped({"sum": "Add", "product": "Mul"}[op.kind], names, result)
             case ops.Concat():
@@ -167,15 +167,15 @@ class Writer:
                     self._tensor(layer.inputs[0]), self.names[data_id], 1, stop - count, count
                 )
 
-    def _weighted(self, op: ops.Weighted, x: Written, given: Given, result: Written) -> Written:
-        if given.slope is not None:
+    def _weighted(self, op: ops.Weighted, x: Written, declared: Declared, result: Written) -> Written:
+        if declared.slope is not None:
             return self._node(
-                "PRelu", [x.name, self._constant(result.name, "slope", given.slope.reshape(-1, 1, 1))], result
+                "PRelu", [x.name, self._constant(result.name, "slope", declared.slope.reshape(-1, 1, 1))], result
             )
-        weight = values_of(given.weight).reshape(op.weight_shape)
+        weight = values_of(declared.weight).reshape(op.weight_shape)
         parameters = {"weight": swap_channel_axes(weight, op.groups) if isinstance(op, ops.Deconv) else weight}
-        if given.bias is not None or isinstance(op, ops.Scale):
-            parameters["bias"] = np.zeros(len(weight)) if given.bias is None else values_of(given.bias)
+        if declared.bias is not None or isinstance(op, ops.Scale):
+            parameters["bias"] = np.zeros(len(weight)) if declared.bias is None else values_of(declared.bias)
         if isinstance(op, ops.Scale):
             parameters |= {"mean": np.zeros(len(weight)), "var": np.ones(len(weight))}
         inputs = [

@@ -11,7 +11,7 @@ from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.grid import Grid
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.window import Window
-from qemu_tidl.targets.base import Kernel, Operand
+from qemu_tidl.targets.base import Formula, Operand
 
 f32 = np.float32
 """The compiler's scales and ranges are float32, and so is each product and quotient of them."""
@@ -85,7 +85,7 @@ def values_of(parameter: Array | Coded) -> Array:
 
 
 @dataclass(frozen=True)
-class Given:
+class Declared:
     """All that the exported files say about one layer. In a plan, the weight is left out."""
 
     bounds: Range | None = None
@@ -111,11 +111,13 @@ class Peaks(NamedTuple):
     slope: np.float32 = f32(0)
 
     @staticmethod
-    def of(given: Given) -> "Peaks":
-        if given.weight is None:
+    def of(declared: Declared) -> "Peaks":
+        if declared.weight is None:
             return Peaks()
-        weight = np.abs(values_of(given.weight))
-        others = (f32(0 if values is None else np.abs(values_of(values)).max()) for values in (given.bias, given.slope))
+        weight = np.abs(values_of(declared.weight))
+        others = (
+            f32(0 if values is None else np.abs(values_of(values)).max()) for values in (declared.bias, declared.slope)
+        )
         return Peaks(weight.reshape(len(weight), -1).max(1), *others)
 
 
@@ -125,7 +127,7 @@ class Job:
 
     op: ops.Op
     inputs: Sequence[Operand]
-    given: Given
+    declared: Declared
     peaks: Peaks
     role: Role
     options: Options
@@ -150,21 +152,21 @@ class Job:
     @property
     def unsigned(self) -> bool:
         """Whether its activation or its inputs rule negative outputs out, on either path."""
-        bounds = self.given.range
+        bounds = self.declared.range
         if bounds.clips or self.rectifies:
             return self.rectifies or bool(bounds.low >= 0)
-        if self.given.arrives:
-            return not self.given.arrives.signed
+        if self.declared.arrives:
+            return not self.declared.arrives.signed
         inherits = not isinstance(self.op, ops.Weighted | ops.Input | ops.LeakyTable)
         return inherits and not any(operand.format.signed for operand in self.inputs)
 
 
 @dataclass(frozen=True)
 class C7xRecord:
-    given: Given
-    kernel: Kernel
+    declared: Declared
+    formula: Formula
     stored: dict[str, Any] = field(default_factory=dict)
-    """What the compiled network holds besides, where the kernel has it in another form or not at all."""
+    """What the compiled network holds besides, where the formula has it in another form or not at all."""
     multiplies: bool = False
     caveat: tuple[str, str, str] | None = None
     """The code, problem and fix of a way in which it differs from the file that it was compiled from."""

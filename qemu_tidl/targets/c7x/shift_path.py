@@ -11,7 +11,7 @@ from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.grid import Grid
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.window import Pair, Window
-from qemu_tidl.targets.base import Evidence, Kernel, Operand
+from qemu_tidl.targets.base import Evidence, Formula, Operand
 from qemu_tidl.targets.c7x.record import C7xRecord, Job, Peaks, Role, f32, values_of
 
 NEGLIGIBLE = 1e-15
@@ -50,12 +50,12 @@ def derive(job: Job) -> C7xRecord:
         case _:
             stored, grid, units = {}, None, units_of(job.op, job.inputs, job.bits)
     shift, output = output_stage(job, units)
-    return C7xRecord(job.given, kernel_of(job.op, job.inputs, job.bits, stored, shift, output), stored, grid=grid)
+    return C7xRecord(job.declared, formula_of(job.op, job.inputs, job.bits, stored, shift, output), stored, grid=grid)
 
 
-def kernel_of(
+def formula_of(
     op: ops.Op, inputs: Sequence[Operand], bits: int, stored: dict[str, Any], shift: int, output: Format
-) -> Kernel:
+) -> Formula:
     """From what a compiled network holds for a layer that computes in `bits`."""
     source, fields = inputs[0], {}  # type: Operand, dict[str, Any]
     scales = [f32(operand.format.inverse_scale) for operand in inputs]
@@ -83,7 +83,7 @@ def kernel_of(
         fields["evidence"] = Evidence.CONSISTENT  # no recorded case has one
     if bits > output.bits:  # it rounds to 16 bits and then drops the low byte
         fields |= {"half": 2.0**-9} if shift > 8 else {"evidence": Evidence.GUESS} if shift < 8 else {}
-    return Kernel(output, shift=shift, accumulator_scale=float(units), **fields)
+    return Formula(output, shift=shift, accumulator_scale=float(units), **fields)
 
 
 def units_of(op: ops.Op, inputs: Sequence[Operand], bits: int) -> np.float32:
@@ -107,27 +107,27 @@ def _pool_unit(op: ops.Op, bits: int) -> int:
 
 def _converter(job: Job) -> C7xRecord:
     units = f32(128)
-    if job.bits == 16 and not job.given.arrives:
-        units = f32(2.0 ** round(math.log2(f32(32767) / max(map(abs, job.given.range[:2])))))
+    if job.bits == 16 and not job.declared.arrives:
+        units = f32(2.0 ** round(math.log2(f32(32767) / max(map(abs, job.declared.range[:2])))))
     shift, output = output_stage(job, units)
-    return C7xRecord(job.given, converter_kernel(job.given.arrives, output, shift), {"shift": shift})
+    return C7xRecord(job.declared, converter_formula(job.declared.arrives, output, shift), {"shift": shift})
 
 
-def converter_kernel(arrives: Format | None, output: Format, shift: int) -> Kernel:
+def converter_formula(arrives: Format | None, output: Format, shift: int) -> Formula:
     """An input's converter, on either path. Between bytes, its factor of 128 saturates to 127."""
     if arrives is None:
-        return Kernel(output, ties_away=True)
+        return Formula(output, ties_away=True)
     most = 127 if arrives.bits == output.bits == 8 else 32767
-    return Kernel(output, gains=(min(max(1, int(output.inverse_scale * 2**shift)), most) / 2**shift,))
+    return Formula(output, gains=(min(max(1, int(output.inverse_scale * 2**shift)), most) / 2**shift,))
 
 
 def _constant(job: Job) -> C7xRecord:
-    (low, high, _), bits, peak = job.given.range, job.bits, job.peaks.weight.max()
+    (low, high, _), bits, peak = job.declared.range, job.bits, job.peaks.weight.max()
     scale = fullest_scale(peak, bits, job.options.scale_type) if peak >= NEGLIGIBLE else f32(1)
     if high > 0 and (wanted := _pinned_scale(job)) is not None:
         scale = wanted * f32(2.0 ** (math.frexp(scale / wanted)[1] - 1))
     output = Format(float(scale), bool(low < 0), bits)
-    return C7xRecord(job.given, Kernel(output, table=codes(job.given.weight, scale, bits).astype(output.dtype)))
+    return C7xRecord(job.declared, Formula(output, table=codes(job.declared.weight, scale, bits).astype(output.dtype)))
 
 
 def counted_areas(window: Window, size: Pair) -> np.ndarray:
@@ -153,17 +153,17 @@ def parameter_scales(job: Job) -> tuple[np.float32, np.float32]:
 
 
 def _quantized_parameters(job: Job) -> tuple[dict[str, Any], Grid]:
-    given, bits, peaks = job.given, job.bits, job.peaks
+    declared, bits, peaks = job.declared, job.bits, job.peaks
     scale, bias_scale = parameter_scales(job)
     grid = grid_of(float(scale * (peaks.weight.max() >= NEGLIGIBLE)), bits)
-    weight = None if given.weight is None else grid.codes(values_of(given.weight))
+    weight = None if declared.weight is None else grid.codes(values_of(declared.weight))
     stored: dict[str, Any] = {"weight": weight, "weight_scale": scale, "bias_scale": bias_scale}
-    if given.bias is not None:  # even zeros, so that a bias which starts at zero still gets its gradient
-        stored["bias"] = codes(values_of(given.bias), bias_scale if peaks.bias >= NEGLIGIBLE else 0, bits)
-    if given.slope is not None:
+    if declared.bias is not None:  # even zeros, so that a bias which starts at zero still gets its gradient
+        stored["bias"] = codes(values_of(declared.bias), bias_scale if peaks.bias >= NEGLIGIBLE else 0, bits)
+    if declared.slope is not None:
         slope_scale = fullest_scale(peaks.slope, bits, job.options.scale_type) if peaks.slope >= NEGLIGIBLE else f32(1)
-        stored |= {"slope_scale": slope_scale, "slope": codes(given.slope, slope_scale, bits)}
-    is_plain = isinstance(job.op, ops.Scale) and given.slope is None and not (given.range.clips or job.rectifies)
+        stored |= {"slope_scale": slope_scale, "slope": codes(declared.slope, slope_scale, bits)}
+    is_plain = isinstance(job.op, ops.Scale) and declared.slope is None and not (declared.range.clips or job.rectifies)
     return _with_uniform_parameters(job, stored) if is_plain and bits == 8 else stored, grid
 
 
@@ -173,7 +173,7 @@ def _with_uniform_parameters(job: Job, stored: dict[str, Any]) -> dict[str, Any]
         return stored
     uniform = [part for part in ("weight", "bias") if np.ptp(stored[part]) == 0]
     for part in uniform:
-        values = getattr(job.given, part)
+        values = getattr(job.declared, part)
         scale = f32(127) / abs(values[0]) if values[0] else f32(1)
         stored |= {f"{part}_scale": scale, part: codes(values, scale, 8 if part == "weight" else 16)}
     if len(uniform) == 2:
@@ -200,7 +200,7 @@ def effective_bias(bias: Array, factor: np.float32, bits: int, signed_input: boo
 
 def _pinned_scale(job: Job) -> np.float32 | None:
     """The output scale that a Clip from zero, or a symmetric one, asks for."""
-    low, high, clips = job.given.range
+    low, high, clips = job.declared.range
     if not clips or low not in (0, -high) or isinstance(job.op, ops.MatMul):
         return None
     return f32(1 << job.role.bits - (low != 0)) / high
@@ -226,7 +226,7 @@ def output_stage(job: Job, units: np.float32) -> tuple[int, Format]:
 
 
 def _shift(job: Job, units: np.float32, signed: bool) -> tuple[int, np.float32]:
-    low, high, clips = job.given.range
+    low, high, clips = job.declared.range
     if isinstance(job.op, ops.Dense | ops.GlobalPool) and not clips:
         high = high * f32(1.25)
     reach = max(abs(low * units), abs(high * units))

@@ -32,16 +32,16 @@ def drift_of(job: Job, span: Span) -> float:
 
 def in_declared_units(job: Job, drift: float) -> tuple[Job, float]:
     """With the factor that the weights then need."""
-    given, factor = job.given, job.inputs[0].format.drift / drift if job.inputs else 1.0
+    declared, factor = job.declared, job.inputs[0].format.drift / drift if job.inputs else 1.0
     if not isinstance(job.op, ops.Weighted) or factor == drift == 1:
         return job, 1.0
-    bias = None if given.bias is None else values_of(given.bias) * (1 / drift)
+    bias = None if declared.bias is None else values_of(declared.bias) * (1 / drift)
     peaks = job.peaks._replace(weight=job.peaks.weight * f32(factor), bias=job.peaks.bias * f32(1 / drift))
-    return replace(job, given=replace(given, bias=bias), peaks=peaks), factor
+    return replace(job, declared=replace(declared, bias=bias), peaks=peaks), factor
 
 
 def in_true_units(record: C7xRecord, drift: float) -> C7xRecord:
     if drift == 1:
         return record
-    output, scale = replace(record.kernel.output, drift=drift), record.kernel.accumulator_scale / drift
-    return replace(record, kernel=replace(record.kernel, output=output, accumulator_scale=scale))
+    output, scale = replace(record.formula.output, drift=drift), record.formula.accumulator_scale / drift
+    return replace(record, formula=replace(record.formula, output=output, accumulator_scale=scale))

@@ -1,4 +1,4 @@
-"""What TIDL 1.x computes: from a layer's stored integers and its inputs' scales to its kernel.
+"""What TIDL 1.x computes: from a layer's stored integers and its inputs' scales to its formula.
 
 A tensor's scale is an integer Q, with `real = integer * 256 / Q`. An accumulator's is an integer A, with
 `real = acc * 65536 / A`. The evidence for each rule is in docs/arithmetic.md.
@@ -17,7 +17,7 @@ from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.rounding import divide_rounded, round_shift
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Layer
-from qemu_tidl.targets.base import Evidence, History, Kernel, Operand
+from qemu_tidl.targets.base import Evidence, Formula, History, Operand
 from qemu_tidl.targets.eve.record import INT32_MAX, EveRecord
 
 SHIFT = 16
@@ -89,19 +89,19 @@ def concat_range(inputs: Sequence[Operand], top: int) -> tuple[int, int]:
     return 0, top * max(accumulation(ops.Concat(), inputs).gains)
 
 
-def kernel(layer: Layer, inputs: Sequence[Operand], record: EveRecord) -> Kernel:
+def formula(layer: Layer, inputs: Sequence[Operand], record: EveRecord) -> Formula:
     match layer.op:
         case ops.Input():
-            return Kernel(Format(record.input_q / 256, record.signed))
+            return Formula(Format(record.input_q / 256, record.signed))
         case ops.Softmax():
-            return Kernel(Format(255, signed=False), input_steps=_float_steps(inputs))
+            return Formula(Format(255, signed=False), input_steps=_float_steps(inputs))
         case ops.ArgMax():
-            return Kernel(Format(1, signed=False), last_wins=True)
+            return Formula(Format(1, signed=False), last_wins=True)
         case ops.Detection():
             steps = _float_steps(inputs)
-            return Kernel(Format(1, record.signed), Evidence.CONSISTENT, input_steps=steps, priors=record.priors)
+            return Formula(Format(1, record.signed), Evidence.CONSISTENT, input_steps=steps, priors=record.priors)
         case op if not op.accumulates:
-            return Kernel(replace(inputs[0].format, signed=record.signed), _movement_evidence(op))
+            return Formula(replace(inputs[0].format, signed=record.signed), _movement_evidence(op))
     for name, codes in (("weightsQ", record.weight), ("biasQ", record.bias), ("slopeQ", record.slope)):
         if codes and codes.q < 1:
             raise TidlError(f"its {name} is {codes.q}, so the net file is defective. Import the model again")
@@ -114,7 +114,7 @@ def kernel(layer: Layer, inputs: Sequence[Operand], record: EveRecord) -> Kernel
     if q >> 64:
         raise TidlError(f"its scale Q overflows ({q:.3g}): the stored ranges are corrupt. Import it again")
     bias, slope = record.bias, record.slope
-    return Kernel(
+    return Formula(
         Format(q / 256, record.signed, drift=q * 256 / (sums.true_scale * multiplier)),
         sums.evidence,
         weight=record.weight.values if record.weight else None,

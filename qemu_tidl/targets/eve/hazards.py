@@ -8,7 +8,7 @@ import numpy as np
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Layer
-from qemu_tidl.targets.base import Finding, Kernel, Network
+from qemu_tidl.targets.base import Finding, Formula, Network
 from qemu_tidl.targets.eve import settings
 from qemu_tidl.targets.eve.arithmetic import SHIFT, Accumulation, accumulation, bias_factor, q_of, top_of
 from qemu_tidl.targets.eve.limits import Breach, located
@@ -34,7 +34,7 @@ _TUNED = "Export it with qt.prepare and qt.export, whose default quantizer avoid
 def hazards(network: Network) -> list[Finding]:
     findings = settings.findings(network)
     try:
-        survey = _Survey(network)
+        survey = _Tally(network)
     except TidlError as error:
         problem, _, fix = str(error).rpartition(". ")
         return [*findings, Finding("error", "network", "scales", problem, fix)]
@@ -47,10 +47,10 @@ def _reach(record: EveRecord) -> int:
     return max(map(abs, record.range))
 
 
-class _Survey:
+class _Tally:
     def __init__(self, network: Network) -> None:
         self.network, self.graph, self.formats = network, network.graph, network.formats
-        self.kernels: dict[Layer, Kernel] = dict(network)
+        self.formulas: dict[Layer, Formula] = dict(network)
         self.records: dict[Layer, EveRecord] = dict(zip(self.graph.layers, network.records, strict=True))
         # No file says which quantizer made it, but only the tuned one makes every range a multiple of the top level.
         weighted = [record for record in network.records if record.weight]
@@ -81,7 +81,7 @@ class _Survey:
         yield from self._requantization(layer)
 
     def _is_dead(self, layer: Layer) -> bool:
-        weight = self.kernels[layer].weight
+        weight = self.formulas[layer].weight
         return _reach(self.records[layer]) == 0 or (weight is not None and not weight.any())
 
     def _bias(self, layer: Layer, sums: Accumulation) -> Iterator[Breach]:
@@ -92,7 +92,7 @@ class _Survey:
         peak = 32767 * (bias.q < _ZERO_BIAS_Q) if bias.values is None else float(np.abs(bias.values).max())
         factor = bias_factor(sums.q, bias.q)
         share = 1 - factor * bias.q / sums.q
-        lost = share * peak * sums.q / (256 * bias.q) * self.kernels[layer].gain
+        lost = share * peak * sums.q / (256 * bias.q) * self.formulas[layer].gain
         if factor == 0 and lost:
             problem = f"its bias vanishes: the device multiplies it by k = 0, and loses up to {lost:.2g} output levels"
             yield "warning", "bias-vanishes", problem, _TUNED
@@ -112,13 +112,13 @@ class _Survey:
 
     def _gain_errors(self, layer: Layer, sums: Accumulation) -> Iterator[Breach]:
         """The three roundings that leave the data off the scale that Q declares."""
-        op, kernel, record = layer.op, self.kernels[layer], self.records[layer]
+        op, formula, record = layer.op, self.formulas[layer], self.records[layer]
         top = top_of(record.signed)
         reach = top * max(sums.gains) if isinstance(op, ops.Concat) else _reach(record)
-        ideal, q = top / reach, q_of(kernel.output)
-        error = kernel.gain / ideal - 1
+        ideal, q = top / reach, q_of(formula.output)
+        error = formula.gain / ideal - 1
         if abs(error) > _GAIN_TOLERANCE:
-            problem = f"its multiplier {ideal * 2**SHIFT:.2f} is rounded to {kernel.multiplier}, so {_off(error)}"
+            problem = f"its multiplier {ideal * 2**SHIFT:.2f} is rounded to {formula.multiplier}, so {_off(error)}"
             yield "warning", "coarse-multiplier", problem, f"Use fewer weight bits. Or: {_lower(_TUNED)}"
         error = sums.q * ideal / 256 / q - 1
         if abs(error) > _GAIN_TOLERANCE:
@@ -133,10 +133,10 @@ class _Survey:
                 yield "warning", "pool-floor", problem, fix
 
     def _extremes(self, layer: Layer, sums: Accumulation) -> Iterator[Breach]:
-        kernel, bias = self.kernels[layer], self.records[layer].bias
-        values = {"multiplier": (kernel.multiplier, 1, MAX_MULTIPLIER)}
+        formula, bias = self.formulas[layer], self.records[layer].bias
+        values = {"multiplier": (formula.multiplier, 1, MAX_MULTIPLIER)}
         if not isinstance(layer.op, ops.Concat):  # whose Q is that of an input
-            values["Q"] = (q_of(kernel.output), LOWEST_KNOWN_Q, MAX_Q)
+            values["Q"] = (q_of(formula.output), LOWEST_KNOWN_Q, MAX_Q)
         if bias and (bias.values is None or bias.values.any()):
             values["bias factor k"] = (bias_factor(sums.q, bias.q), 0, HIGHEST_KNOWN_BIAS_FACTOR)
         if isinstance(layer.op, ops.Eltwise):
@@ -146,15 +146,15 @@ class _Survey:
     def _starved_inputs(self, layer: Layer) -> Iterator[Breach]:
         if not isinstance(layer.op, ops.Concat | ops.Eltwise) or layer.op == ops.Eltwise("product"):
             return
-        kernel = self.kernels[layer]
-        for data_id, gain in zip(layer.inputs, kernel.gains, strict=True):
+        formula = self.formulas[layer]
+        for data_id, gain in zip(layer.inputs, formula.gains, strict=True):
             source = self._before_copy(data_id)
             shrink = self.formats[source].true_scale / self.formats[data_id].true_scale
-            levels = top_of(self.formats[source].signed) * min(shrink, 1.0) * gain * kernel.gain
+            levels = top_of(self.formats[source].signed) * min(shrink, 1.0) * gain * formula.gain
             if levels < _FEW_LEVELS and not self._is_dead(self.graph.producers[source]):
                 problem = (
                     f"its input '{self.graph.tensor_name(source)}' keeps only {levels:.1f} of "
-                    f"{kernel.output.high} levels, since it shares one scale with much larger values"
+                    f"{formula.output.high} levels, since it shares one scale with much larger values"
                 )
                 fix = "Bring the inputs to similar ranges, or make them separate outputs and join them on the host"
                 yield "warning", "few-levels", problem, fix
@@ -162,13 +162,13 @@ class _Survey:
     def _before_copy(self, data_id: int) -> int:
         """The tensor that a scale layer only converted to another range or sign, as a join may need."""
         layer = self.graph.producers[data_id]
-        kernel, record = self.kernels[layer], self.records[layer]
-        if not isinstance(layer.op, ops.Scale) or kernel.weight is None or kernel.slope is not None:
+        formula, record = self.formulas[layer], self.records[layer]
+        if not isinstance(layer.op, ops.Scale) or formula.weight is None or formula.slope is not None:
             return data_id
         assert record.weight
-        is_one = np.allclose(kernel.weight * 256 / record.weight.q, self.formats[layer.inputs[0]].drift, rtol=0.1)
+        is_one = np.allclose(formula.weight * 256 / record.weight.q, self.formats[layer.inputs[0]].drift, rtol=0.1)
         rectifies = layer.activation.rectifies and self.formats[layer.inputs[0]].signed
-        return layer.inputs[0] if is_one and not rectifies and not np.any(kernel.bias) else data_id
+        return layer.inputs[0] if is_one and not rectifies and not np.any(formula.bias) else data_id
 
     def _requantization(self, layer: Layer) -> Iterator[Breach]:
         if not isinstance(layer.op, ops.Scale) or not self.graph.sole_reader(layer.inputs[0]):
@@ -187,11 +187,11 @@ class _Survey:
 
     def _only_copies(self, layer: Layer) -> bool:
         """Whether it is one of the layers that stand in for a crop or follow a product, and can take nothing in."""
-        kernel, op = self.kernels[layer], layer.op
+        formula, op = self.formulas[layer], layer.op
         is_channelwise = isinstance(op, ops.Scale) or (isinstance(op, ops.Conv) and op.depthwise)
-        if not is_channelwise or kernel.weight is None or np.any(kernel.bias):
+        if not is_channelwise or formula.weight is None or np.any(formula.bias):
             return False
-        return len(np.unique(kernel.weight[kernel.weight != 0])) == 1
+        return len(np.unique(formula.weight[formula.weight != 0])) == 1
 
 
 def _beyond(values: dict[str, tuple[int, int, int]]) -> Iterator[Breach]:

@@ -47,6 +47,21 @@ def can_widen(graph: Graph, group: set[int]) -> bool:
     )
 
 
+def has_spare_plane(network: Network, data_id: int) -> bool:
+    """Whether no weight ever reads the tensor's second channel."""
+    graph = network.graph
+    if graph.shapes[data_id][0] != 2 or data_id in graph.outputs:
+        return False
+    for reader in graph.consumers[data_id]:
+        if isinstance(reader.op, ops.Conv) and reader.op.groups == 1:
+            weight = network.formulas[graph.layers.index(reader)].weight
+            if weight is None or weight[:, 1].any():
+                return False
+        elif isinstance(reader.op, ops.Slice | ops.ArgMax) or not has_spare_plane(network, reader.outputs[0]):
+            return False
+    return bool(graph.consumers[data_id])
+
+
 def _with_bias(layer: Layer, record: EveRecord) -> EveRecord:
     """Every inner product and scale layer has one in the file."""
     if record.bias or not isinstance(layer.op, ops.Dense | ops.Scale):

@@ -13,7 +13,7 @@ from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
 from qemu_tidl.graph.window import Window
-from qemu_tidl.targets.base import Finding, History, Kernel, LayerPlan, Network, Operand, Span, Statistics, Target
+from qemu_tidl.targets.base import Finding, Formula, History, LayerPlan, Network, Operand, Span, Statistics, Target
 from qemu_tidl.targets.eve import (
     arithmetic,
     companions,
@@ -27,7 +27,7 @@ from qemu_tidl.targets.eve import (
     ti_quantizer,
     tuned_quantizer,
 )
-from qemu_tidl.targets.eve.legalize import legalize
+from qemu_tidl.targets.eve.legalize import has_spare_plane, legalize
 from qemu_tidl.targets.eve.record import MAX_ELTWISE_GAIN, EveRecord
 
 _MERGEABLE_POOL = Window((2, 2), (2, 2))
@@ -116,7 +116,7 @@ class Eve(Target):
             record, grid = (
                 ti_quantizer.quantize(request, self.round_add) if is_ti else tuned_quantizer.quantize(request)
             )
-        return LayerPlan(arithmetic.kernel(layer, inputs, record), grid, record)
+        return LayerPlan(arithmetic.formula(layer, inputs, record), grid, record)
 
     def encode(self, plan: LayerPlan, weight: np.ndarray | None) -> EveRecord:
         record = plan.notes
@@ -124,8 +124,8 @@ class Eve(Target):
             return record
         return replace(record, weight=replace(record.weight, values=plan.grid.codes(weight)))
 
-    def kernel(self, layer: Layer, inputs: Sequence[Operand], record: EveRecord) -> Kernel:
-        return arithmetic.kernel(layer, inputs, record)
+    def formula(self, layer: Layer, inputs: Sequence[Operand], record: EveRecord) -> Formula:
+        return arithmetic.formula(layer, inputs, record)
 
     def calibrated(
         self, layer: Layer, inputs: Sequence[Operand], record: EveRecord, seen: tuple[int, int] | None
@@ -137,8 +137,8 @@ class Eve(Target):
     ) -> EveRecord:
         return arithmetic.after_frame(layer, record, seen, history, frame)
 
-    def describe(self, layer: Layer, record: EveRecord, kernel: Kernel | None) -> dict[str, Any]:
-        settings: dict[str, Any] = {"Q": arithmetic.q_of(kernel.output)} if kernel else {}
+    def describe(self, layer: Layer, record: EveRecord, formula: Formula | None) -> dict[str, Any]:
+        settings: dict[str, Any] = {"Q": arithmetic.q_of(formula.output)} if formula else {}
         settings["group"] = record.group
         if layer.op.accumulates and record.range[0] <= record.range[1]:
             settings |= {"min": record.range[0], "max": record.range[1]}
@@ -148,6 +148,9 @@ class Eve(Target):
 
     def legalize(self, network: Network) -> Network:
         return legalize(network)
+
+    def has_spare_plane(self, network: Network, data_id: int) -> bool:
+        return has_spare_plane(network, data_id)
 
     def write(self, network: Network) -> dict[str, bytes]:
         return {

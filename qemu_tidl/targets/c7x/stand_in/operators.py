@@ -10,7 +10,7 @@ import numpy as np
 from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.arrays import swap_channel_axes
 from qemu_tidl.graph import ops
-from qemu_tidl.graph.onnx_node import Node, UnknownForm
+from qemu_tidl.graph.onnx_node import OnnxNode, UnknownForm
 from qemu_tidl.graph.onnx_windows import filter_of, pads_of, window_of
 from qemu_tidl.graph.window import Window
 from qemu_tidl.targets.c7x import limits, windows
@@ -39,7 +39,7 @@ class Miscomputed(Exception):
     """The compiler takes a node, and computes something else."""
 
 
-def items_of(node: Node, draft: Draft, operand: Callable[[int], Item]) -> list[Item]:
+def items_of(node: OnnxNode, draft: Draft, operand: Callable[[int], Item]) -> list[Item]:
     """One for each output. `operand` gives the layer behind one of the node's inputs."""
     if node.kind in _NEVER:
         raise LeftOnArm(f"the compiler has no such layer. {_NEVER[node.kind]}")
@@ -52,7 +52,7 @@ def items_of(node: Node, draft: Draft, operand: Callable[[int], Item]) -> list[I
     return result if isinstance(result, list) else [result]
 
 
-def dequantized(node: Node, draft: Draft) -> np.ndarray:
+def dequantized(node: OnnxNode, draft: Draft) -> np.ndarray:
     """A constant's DequantizeLinear."""
     _require_prequantized(draft)
     codes, step, zero = (np.asarray(0 if (part := node.constant(index)) is None else part) for index in range(3))
@@ -64,7 +64,7 @@ def dequantized(node: Node, draft: Draft) -> np.ndarray:
     return (codes.astype(np.int64) - zero).astype(f32) * step
 
 
-def finite(node: Node, values: np.ndarray | None) -> Any:
+def finite(node: OnnxNode, values: np.ndarray | None) -> Any:
     """As float32."""
     if values is not None and (values.dtype.kind not in "fiu" or not values.size or not np.isfinite(values).all()):
         raise node.invalid("a constant of it is empty, NaN or infinite")
@@ -79,7 +79,7 @@ def _require_prequantized(draft: Draft) -> None:
 class _Operators:
     """A method for each operator. A node's shapes have passed ONNX's own checks."""
 
-    def __init__(self, node: Node, draft: Draft, operand: Callable[[int], Item]) -> None:
+    def __init__(self, node: OnnxNode, draft: Draft, operand: Callable[[int], Item]) -> None:
         self.node, self.draft, self.operand = node, draft, operand
 
     def _item(self, op: ops.Op, inputs: Sequence[int] = (0,), output: int = 0, **fields: Any) -> Item:

@@ -9,7 +9,7 @@ from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.targets.base import Network
 from qemu_tidl.targets.c7x import windows
 from qemu_tidl.targets.c7x.compiler import compile_graph
-from qemu_tidl.targets.c7x.record import C7xRecord, Given
+from qemu_tidl.targets.c7x.record import C7xRecord, Declared
 from qemu_tidl.targets.c7x.roles import keeps_width, wide_tensors
 from qemu_tidl.targets.c7x.stand_in.draft import Data, Draft, Item, ToFloat
 
@@ -31,10 +31,10 @@ def network_of(draft: Draft) -> Network:
     for item in items:
         _refuse_miscomputed(item, by_item)
         if isinstance(item.op, ops.MatMul):  # its constant holds the weights as it has quantized them
-            constant, weight = by_item[item.inputs[1]], by_item[item].kernel.weight.T[None]
-            output = replace(constant.kernel.output, signed=True, zero_point=0)
-            kernel = replace(constant.kernel, output=output, table=weight.astype(output.dtype))
-            by_item[item.inputs[1]] = replace(constant, kernel=kernel, multiplies=False)
+            constant, weight = by_item[item.inputs[1]], by_item[item].formula.weight.T[None]
+            output = replace(constant.formula.output, signed=True, zero_point=0)
+            formula = replace(constant.formula, output=output, table=weight.astype(output.dtype))
+            by_item[item.inputs[1]] = replace(constant, formula=formula, multiplies=False)
     return Network(draft.target, graph, tuple(by_item.values()), is_compiled=True)
 
 
@@ -47,11 +47,11 @@ def _layer(item: Item, ids: Mapping[Item, int]) -> Layer:
     return Layer(item.name, op, inputs, (ids[item],), activation, sources=tuple(item.nodes))
 
 
-def _given(item: Item) -> Given:
+def _given(item: Item) -> Declared:
     bounds = item.range if item.op.has_range else None
     if item.arrives and not (bounds and bounds.high):
         bounds = None
-    return Given(bounds, item.weight, item.bias, item.slope, item.arrives, item.last_wins)
+    return Declared(bounds, item.weight, item.bias, item.slope, item.arrives, item.last_wins)
 
 
 def _wide_tensors(draft: Draft, graph: Graph, items: list[Item]) -> set[int]:
@@ -80,8 +80,8 @@ def _wide_tensors(draft: Draft, graph: Graph, items: list[Item]) -> set[int]:
 
 def _refuse_miscomputed(item: Item, records: Mapping[Item, C7xRecord]) -> None:
     record, op = records[item], item.op
-    kernel, output = record.kernel, record.kernel.output
-    inputs: list[Format] = [records[source].kernel.output for source in item.inputs if source in records]
+    formula, output = record.formula, record.formula.output
+    inputs: list[Format] = [records[source].formula.output for source in item.inputs if source in records]
     if item.should_rectify and output.zero_point > output.low:
         problem = "the compiler loses its ReLU, since saturation is the only clamp and its integers reach below zero"
         raise item.refusal(problem, "Put a Clip from 0 right behind a layer that takes one, and no symmetric Q/DQ pair")
@@ -95,7 +95,7 @@ def _refuse_miscomputed(item: Item, records: Mapping[Item, C7xRecord]) -> None:
     if isinstance(op, ops.ArgMax) and item.source.shape[0] > output.high + 1:
         raise item.refusal(f"its indices do not fit {output.bits} bits", "Leave it on the host")
     if ops.is_eltwise(op, "product") and not record.multiplies:
-        error = abs(kernel.accumulator_scale * kernel.gain / output.inverse_scale - 1)
+        error = abs(formula.accumulator_scale * formula.gain / output.inverse_scale - 1)
         if error > _WORST_GAIN_ERROR:
             problem = f"its Clip pins a scale that its shift cannot reach, so its values would be {error:.0%} off"
             raise item.refusal(problem, "Remove the Clip, and state its range in the prototxt")

@@ -12,7 +12,7 @@ from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import MAX_TENSOR_VALUES
 from qemu_tidl.graph.onnx_file import array_of, in_running_order, parse
-from qemu_tidl.graph.onnx_node import Node, UnknownForm, Value, declared, run_alone
+from qemu_tidl.graph.onnx_node import OnnxNode, UnknownForm, Value, declared, run_alone
 from qemu_tidl.targets.c7x.record import Range, f32
 from qemu_tidl.targets.c7x.settings import Settings
 from qemu_tidl.targets.c7x.stand_in import operators
@@ -61,7 +61,7 @@ class _Reader:
         for name in self.inputs:
             self._input(name)
         for proto in in_running_order(graph.node, self.values):
-            self._node(Node(proto, self.opset, [self.values[name] if name else None for name in proto.input]))
+            self._node(OnnxNode(proto, self.opset, [self.values[name] if name else None for name in proto.input]))
         for kind, problems in self.problems.items():
             if problems:
                 raise TidlError("\n- ".join([f"{_HEADINGS[kind]}:", *problems]))
@@ -88,7 +88,7 @@ class _Reader:
         self.values[name] = value
         self.items[name] = self.draft.add(Item(name, Data(value.dtype), value.shape, [], []))
 
-    def _node(self, node: Node) -> None:
+    def _node(self, node: OnnxNode) -> None:
         names = [name for name in node.proto.output if name]
         if twice := [name for name in names if name in self.values]:
             raise node.invalid(f"it writes '{twice[0]}', which exists already")
@@ -115,7 +115,7 @@ class _Reader:
             text = f"qemu_tidl does not emulate one {problem}".strip() if type(problem) is UnknownForm else problem
             self.problems[type(problem)].append(f"node '{node.name}' ({node.kind}): {text}.")
 
-    def _outputs(self, node: Node, names: list[str]) -> list[Value]:
+    def _outputs(self, node: OnnxNode, names: list[str]) -> list[Value]:
         inferred = node.infer() if node.kind == node.proto.op_type else None
         # What ONNX's rules leave open, such as the size behind an operator of another domain.
         outputs = inferred or [self.stated.get(name) or Value(node.shape if node.operands else ()) for name in names]
@@ -126,7 +126,7 @@ class _Reader:
     def _has_shape(self, name: str) -> bool:
         return bool(self.stated.get(name)) or self.values[name].constant is not None
 
-    def _folded(self, node: Node, names: list[str]) -> bool:
+    def _folded(self, node: OnnxNode, names: list[str]) -> bool:
         """onnxruntime works out whatever does not depend on the frame."""
         if node.kind == "Shape":
             results = [np.array(node.shape[node.attribute("start", 0) : node.attribute("end")], np.int64)]
@@ -145,7 +145,7 @@ class _Reader:
         if self.constant_values > MAX_TENSOR_VALUES:
             raise TidlError(f"its weights and constants are over the limit of {MAX_TENSOR_VALUES:,} values")
 
-    def _operand(self, node: Node, index: int) -> Item:
+    def _operand(self, node: OnnxNode, index: int) -> Item:
         """The layer that writes one of a node's inputs. A constant gets a layer of its own for each use."""
         name = node.proto.input[index]
         value = self.values[name]

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from qemu_tidl.deploy.import_input import ImportInput, import_inputs
 from qemu_tidl.errors import TidlError, blame
+from qemu_tidl.eve_tools.import_input import ImportInput, import_inputs
 from qemu_tidl.files import read_bytes, write_files
-from qemu_tidl.frontends.onnx_reader import read_onnx
-from qemu_tidl.frontends.prepare import convert
+from qemu_tidl.frontends.from_onnx.reader import read_onnx
+from qemu_tidl.frontends.from_torch.prepare import convert
 from qemu_tidl.runtime.frames import Frames, as_argument, list_files, read_frames
 from qemu_tidl.runtime.program import Program
 from qemu_tidl.runtime.trace import Trace

@@ -10,13 +10,13 @@ from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.frontends.assumptions import SIZE_QUERIES, Axes, op_name
-from qemu_tidl.frontends.constants import Constant, call_method
-from qemu_tidl.frontends.device_part import DevicePart, Entry, Wired
-from qemu_tidl.frontends.lowering import Lowering
-from qemu_tidl.frontends.prepared import Instruction, Prepared, Slot
-from qemu_tidl.frontends.sketch import Activations, Detach, Sketch
-from qemu_tidl.frontends.tracing import Traced, attribute_path
+from qemu_tidl.frontends.from_torch.assumptions import SIZE_QUERIES, Axes, op_name
+from qemu_tidl.frontends.from_torch.constants import Constant, call_method
+from qemu_tidl.frontends.from_torch.device_part import DevicePart, Entrance, Wired
+from qemu_tidl.frontends.from_torch.lowering import Lowering
+from qemu_tidl.frontends.from_torch.prepared import Instruction, Prepared, Slot
+from qemu_tidl.frontends.from_torch.sketch import Activations, Detach, Sketch
+from qemu_tidl.frontends.from_torch.tracing import Traced, attribute_path
 from qemu_tidl.nn.base import DeviceModule, Refusal
 from qemu_tidl.nn.boundary import Input, Output
 from qemu_tidl.targets.base import Span, Target
@@ -211,12 +211,14 @@ class Assembly:
 
         run_on_host(before)
         slots, count = {x.data_id: real(node) for node, x in self.entered.items()}, len(instructions)
-        entries, wired = [], []
+        entrances, wired = [], []
         for layer, module in layers:
             self.prepared.adopt(layer.name, module)
             if isinstance(module, Input):
                 index = slots[layer.outputs[0]].index
-                entries.append(Entry(module, layer.outputs[0], index if index < len(self.traced.arguments) else None))
+                entrances.append(
+                    Entrance(module, layer.outputs[0], index if index < len(self.traced.arguments) else None)
+                )
             else:
                 assert isinstance(module, DeviceModule)
                 wired.append(Wired(module, layer.inputs, layer.outputs))
@@ -224,9 +226,9 @@ class Assembly:
         result = tree_map(lambda x: real(x) if isinstance(x, fx.Node) else x, self.traced.result)
         if not exits:
             raise TidlError("The model's result reads no value that the device would compute. Move the cut.")
-        part = DevicePart(entries, wired, list(exits), list(measured))
+        part = DevicePart(entrances, wired, list(exits), list(measured))
         on_device = Instruction(
-            part, tuple(slots[x.number] for x in entries), {}, (*exits.values(), *measured.values())
+            part, tuple(slots[x.number] for x in entrances), {}, (*exits.values(), *measured.values())
         )
         self.prepared.install(instructions[:count], on_device, instructions[count:], result)
         if Axes.MAP in self.traced.sizes.baked:

@@ -6,13 +6,13 @@ from operator import itemgetter
 import numpy as np
 from torch import nn
 
-from qemu_tidl.frontends.onnx_modules import Call, with_weights
-from qemu_tidl.graph.onnx_node import Node, UnknownForm
+from qemu_tidl.frontends.from_onnx.modules import FunctionModule, with_weights
+from qemu_tidl.graph.onnx_node import OnnxNode, UnknownForm
 from qemu_tidl.graph.onnx_windows import SAME, as_pair, filter_of, pads_of, window_of
 from qemu_tidl.graph.window import Pair, Window
 
 
-def conv(node: Node) -> nn.Module:
+def conv(node: OnnxNode) -> nn.Module:
     size, weight, groups = node.map_size(), filter_of(node), node.attribute("group", 1)
     if node.shape[1] != weight.shape[1] * groups or len(weight) % groups:
         raise node.invalid(f"its weights take {weight.shape[1]} channels in each of {groups} groups")
@@ -26,7 +26,7 @@ def conv(node: Node) -> nn.Module:
     return layer if before == after else nn.Sequential(nn.ZeroPad2d((before[1], after[1], before[0], after[0])), layer)
 
 
-def conv_transpose(node: Node) -> nn.Module:
+def conv_transpose(node: OnnxNode) -> nn.Module:
     size, weight, groups = node.map_size(), filter_of(node), node.attribute("group", 1)
     if node.shape[1] != len(weight) or len(weight) % groups:
         raise node.invalid(f"its weights take {len(weight)} channels in {groups} groups")
@@ -48,16 +48,20 @@ def conv_transpose(node: Node) -> nn.Module:
     with_weights(node, layer, weight, node.constant(2), outputs)
     rows, columns = as_pair(wanted)
     node.shapes = [(node.shape[0], outputs, rows, columns)]
-    return layer if (missing >= 0).all() else nn.Sequential(layer, Call(itemgetter((..., slice(rows), slice(columns)))))
+    return (
+        layer
+        if (missing >= 0).all()
+        else nn.Sequential(layer, FunctionModule(itemgetter((..., slice(rows), slice(columns)))))
+    )
 
 
-def max_pool(node: Node) -> nn.Module:
+def max_pool(node: OnnxNode) -> nn.Module:
     node.attribute("storage_order")  # it only orders the indices, and a node that returns those is not converted
     window, _ = _pool_window(node)
     return nn.MaxPool2d(window.kernel, window.stride, window.padding, window.dilation, False, window.rounding == "ceil")
 
 
-def average_pool(node: Node) -> nn.Module:
+def average_pool(node: OnnxNode) -> nn.Module:
     window, after = _pool_window(node)
     counts_padding = bool(node.attribute("count_include_pad", 0))
     if window.dilation != (1, 1):
@@ -71,7 +75,7 @@ def average_pool(node: Node) -> nn.Module:
     return _average(window, counts_padding)
 
 
-def corrected_average(node: Node) -> nn.Module | None:
+def corrected_average(node: OnnxNode) -> nn.Module | None:
     """A Mul that turns the average before it into one with `ceil_mode`, which opset 9 lacks."""
     pool, factor = node.operands[0].producer, node.operands[1].constant
     if not pool or pool.kind != "AveragePool" or factor is None or not pool.attribute("count_include_pad"):
@@ -92,7 +96,7 @@ def _average(window: Window, counts_padding: bool) -> nn.Module:
     return nn.AvgPool2d(window.kernel, window.stride, window.padding, window.rounding == "ceil", counts_padding)
 
 
-def _shortfall(node: Node, window: Window, after: Pair) -> np.ndarray:
+def _shortfall(node: OnnxNode, window: Window, after: Pair) -> np.ndarray:
     """ONNX's divisor over torch's at each output position, when both count the padding."""
     size = node.map_size()
     lengths = [
@@ -103,7 +107,7 @@ def _shortfall(node: Node, window: Window, after: Pair) -> np.ndarray:
     return np.outer(*lengths) / window.areas(size)
 
 
-def _zero_border(node: Node) -> Pair | None:
+def _zero_border(node: OnnxNode) -> Pair | None:
     """What a Pad in front adds evenly to the map. Older exporters write a padded average so."""
     pad = node.operands[0].producer
     if not pad or pad.kind != "Pad" or pad.attribute("mode", "constant") != "constant":
@@ -113,7 +117,7 @@ def _zero_border(node: Node) -> Pair | None:
     return as_pair(pads[2:4]) if is_even and pad.constant(3) is None and not np.any(pad.setting("value", 2)) else None
 
 
-def _pool_window(node: Node) -> tuple[Window, Pair]:
+def _pool_window(node: OnnxNode) -> tuple[Window, Pair]:
     """The window of torch's that visits the same places, and ONNX's padding at the far edges."""
     size = node.map_size()
     window = window_of(node, node.attribute("kernel_shape"))

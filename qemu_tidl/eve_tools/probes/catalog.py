@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qemu_tidl.deploy.probes.bench import CHANNELS, PROBED, SIDE, Bench, Probe, Rival, Site
+from qemu_tidl.eve_tools.probes.bench import CHANNELS, PROBED, SIDE, Bench, Probe, Rival, Site
 from qemu_tidl.fixed.rounding import divide_rounded, round_shift
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.window import Window
@@ -21,7 +21,7 @@ _CONV = ops.Conv(CHANNELS, CHANNELS, Window((3, 3), padding=(1, 1)))
 _TRUNCATED: Rivals = {
     "truncated": (
         "the output is floored, not rounded",
-        lambda site: site.with_values(site.sums() * site.kernel.multiplier >> SHIFT),
+        lambda site: site.with_values(site.sums() * site.formula.multiplier >> SHIFT),
     )
 }
 
@@ -36,7 +36,7 @@ def _qs(site: Site) -> list[int]:
 
 
 def _with_accumulator_q(site: Site, q: int) -> Site:
-    return site.with_q(divide_rounded(q, divide_rounded(256 * site.record.range[1], site.kernel.output.high)))
+    return site.with_q(divide_rounded(q, divide_rounded(256 * site.record.range[1], site.formula.output.high)))
 
 
 def _joined(kind: ops.Op) -> Bench:
@@ -54,13 +54,13 @@ def average_pool() -> Probe:
     inside = np.minimum(np.arange(0, SIDE, 2) + 3, SIDE) - np.maximum(np.arange(0, SIDE, 2) - 2, 0)
 
     def plain_mean(site: Site) -> Site:
-        return site.with_values(divide_rounded(site.with_kernel(gains=(1,)).sums(), 25)).with_q(_qs(site)[0])
+        return site.with_values(divide_rounded(site.with_formula(gains=(1,)).sums(), 25)).with_q(_qs(site)[0])
 
     rivals: Rivals = {
-        "rounded-gain": ("the gain is round(4096 / N)", lambda site: site.with_kernel(gains=(164,))),
+        "rounded-gain": ("the gain is round(4096 / N)", lambda site: site.with_formula(gains=(164,))),
         "no-padding": (
             "N counts only the pixels inside the map",
-            lambda site: site.with_kernel(gains=(4096 // np.outer(inside, inside),)),
+            lambda site: site.with_formula(gains=(4096 // np.outer(inside, inside),)),
         ),
         "plain-mean": ("the output is the rounded mean, and keeps its input's Q", plain_mean),
     }
@@ -70,14 +70,14 @@ def average_pool() -> Probe:
 
 def eltwise_sum() -> Probe:
     def rounded_apart(site: Site) -> Site:
-        pairs = zip(site.inputs, site.kernel.gains, strict=True)
-        parts = [round_shift(x.astype(np.int64) * gain * site.kernel.multiplier, SHIFT) for x, gain in pairs]
+        pairs = zip(site.inputs, site.formula.gains, strict=True)
+        parts = [round_shift(x.astype(np.int64) * gain * site.formula.multiplier, SHIFT) for x, gain in pairs]
         return site.with_values(np.sum(parts, axis=0))
 
     rivals: Rivals = {
         "rounded-gains": (
             "the gains are rounded, not floored",
-            lambda site: site.with_kernel(gains=tuple(divide_rounded(256 * max(_qs(site)), q) for q in _qs(site))),
+            lambda site: site.with_formula(gains=tuple(divide_rounded(256 * max(_qs(site)), q) for q in _qs(site))),
         ),
         "rounded-apart": ("each input is rounded to the output's scale before the sum", rounded_apart),
         "smaller-q": ("the scale is Qmin * 65536", lambda site: _with_accumulator_q(site, min(_qs(site)) << 16)),
@@ -107,16 +107,16 @@ def deconv() -> Probe:
     bench.witness(bench.add(PROBED, ops.Deconv(CHANNELS, CHANNELS, Window((4, 4), (2, 2), (1, 1)), CHANNELS), 0))
 
     def toward_zero(site: Site) -> Site:
-        return site.with_values(np.trunc(site.sums() * site.kernel.gain))
+        return site.with_values(np.trunc(site.sums() * site.formula.gain))
 
     rivals: Rivals = {
         "flipped": (
             "the kernel is turned by half a turn",
-            lambda site: site.with_kernel(weight=site.kernel.weight[..., ::-1, ::-1].copy()),
+            lambda site: site.with_formula(weight=site.formula.weight[..., ::-1, ::-1].copy()),
         ),
         "transposed": (
             "the kernel's rows and columns are swapped",
-            lambda site: site.with_kernel(weight=site.kernel.weight.swapaxes(2, 3).copy()),
+            lambda site: site.with_formula(weight=site.formula.weight.swapaxes(2, 3).copy()),
         ),
         "toward-zero": ("the output is cut toward zero, not rounded", toward_zero),
     }
@@ -126,7 +126,7 @@ def deconv() -> Probe:
 def argmax_ties() -> Probe:
     bench = Bench()
     bench.add(PROBED, ops.ArgMax(), 0)
-    rivals: Rivals = {"first": ("the first of equal channels wins", lambda site: site.with_kernel(last_wins=False))}
+    rivals: Rivals = {"first": ("the first of equal channels wins", lambda site: site.with_formula(last_wins=False))}
     return _probe(bench, "ArgMax picks the last of equal channels.", rivals, bench.noise(2) * 50)
 
 
@@ -167,8 +167,8 @@ def dead_layer() -> Probe:
     bench = Bench()
     bench.add(PROBED, _CONV, 0, relu=True)
     rivals: Rivals = {
-        "zeros": ("its multiplier is 0", lambda site: site.with_kernel(multiplier=0)),
-        "smallest-multiplier": ("its multiplier is 1", lambda site: site.with_kernel(multiplier=1)),
+        "zeros": ("its multiplier is 0", lambda site: site.with_formula(multiplier=0)),
+        "smallest-multiplier": ("its multiplier is 1", lambda site: site.with_formula(multiplier=1)),
     }
     probe = _probe(bench, "A layer whose stored range is 0 to 0 runs as if the range reached 1.", rivals)
     source, probed = probe.network.records

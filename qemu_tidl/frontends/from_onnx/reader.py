@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.files import PathLike, read_bytes
-from qemu_tidl.frontends.onnx_modules import Call, Foreign, OnnxModel
-from qemu_tidl.frontends.onnx_operators import CONVERTERS, softmax_axis
+from qemu_tidl.frontends.from_onnx.modules import Foreign, FunctionModule, OnnxModel
+from qemu_tidl.frontends.from_onnx.operators import CONVERTERS, softmax_axis
 from qemu_tidl.graph.graph import MAX_TENSOR_VALUES
 from qemu_tidl.graph.onnx_file import FLOAT_TYPES, STANDARD_DOMAINS, array_of, in_running_order, parse
-from qemu_tidl.graph.onnx_node import Node, UnknownForm, Value, declared, run_alone
+from qemu_tidl.graph.onnx_node import OnnxNode, UnknownForm, Value, declared, run_alone
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
@@ -43,7 +43,7 @@ def read_onnx(path: PathLike, shapes: Sequence[Sequence[int]] = ()) -> tuple[nn.
         return module.eval(), tuple(torch.ones(1, *x.shape[1:]) for x in arguments)
 
 
-class _Step(NamedTuple):
+class _Built(NamedTuple):
     name: str
     module: nn.Module
     inputs: list[Value]
@@ -58,7 +58,7 @@ class _Reader:
         self.values: dict[str, Value] = {}
         self.declared: dict[str, Value | None] = {}
         self.used: set[str] = set()
-        self.steps: list[_Step] = []
+        self.steps: list[_Built] = []
         self.constant_values = 0
 
     def enter(self, graph: onnx.GraphProto, shapes: Sequence[Sequence[int]]) -> list[Value]:
@@ -97,7 +97,7 @@ class _Reader:
                 len(proto.output) > 1 and proto.op_type in ("Dropout", "MaxPool") and proto.output[-1] not in self.used
             ):
                 proto.output.pop()
-            node = Node(proto, self.opset, [self.values[name] if name else None for name in proto.input])
+            node = OnnxNode(proto, self.opset, [self.values[name] if name else None for name in proto.input])
             names, outputs = [name for name in proto.output if name], self._outputs(node)
             if len(names) != len(outputs):
                 raise node.invalid(f"it names {len(names)} outputs and has {len(outputs)}")
@@ -128,7 +128,7 @@ class _Reader:
         _check_size(name, value)
         self.values[name] = value
 
-    def _outputs(self, node: Node) -> list[Value]:
+    def _outputs(self, node: OnnxNode) -> list[Value]:
         first = node.operands[0] if node.operands else None
         if node.kind == "If" and first and first.constant is not None and first.constant.size == 1:
             branch = node.attribute("then_branch" if first.constant else "else_branch")
@@ -157,7 +157,7 @@ class _Reader:
         except UnknownForm as detail:
             return self._foreign(node, str(detail), outputs)
 
-    def _count_constants(self, node: Node, outputs: Sequence[Value]) -> None:
+    def _count_constants(self, node: OnnxNode, outputs: Sequence[Value]) -> None:
         """A small file can use one tensor, or ask for a large one, many times over."""
         constants = [value for value in node.operands if value.constant is not None]
         made = outputs if len(constants) == len(node.operands) else constants
@@ -165,13 +165,13 @@ class _Reader:
         if self.constant_values > MAX_TENSOR_VALUES:
             raise TidlError(f"its weights and constants are over the limit of {MAX_TENSOR_VALUES:,} values")
 
-    def _fold(self, node: Node) -> list[Value]:
+    def _fold(self, node: OnnxNode) -> list[Value]:
         if node.kind.startswith(_RANDOM):
             raise node.invalid("it is random, and the device runs one fixed graph")
         with blame(f"node '{node.name}' ({node.kind})"):
             return list(map(Value.of, run_alone(node.alone(), [np.asarray(x.constant) for x in node.operands])))
 
-    def _convert(self, node: Node, outputs: list[Value] | None) -> list[Value]:
+    def _convert(self, node: OnnxNode, outputs: list[Value] | None) -> list[Value]:
         if node.kind not in CONVERTERS:
             raise UnknownForm("")
         if outputs is None:
@@ -189,7 +189,7 @@ class _Reader:
             raise UnknownForm(f"with the attribute {min(node.unread, key=str)}")
         return self._add(node, module, outputs) if module else node.operands[:1]
 
-    def _foreign(self, node: Node, detail: str, outputs: list[Value] | None) -> list[Value]:
+    def _foreign(self, node: OnnxNode, detail: str, outputs: list[Value] | None) -> list[Value]:
         trial = [np.ones(x.shape, x.dtype) if x.constant is None else x.constant for x in node.operands]
         try:
             results, computable = run_alone(node.alone(), trial), True
@@ -197,16 +197,16 @@ class _Reader:
         except TidlError:  # such as a custom operator, which most likely keeps the shape if the file does not say
             guessed = [Value((self.declared.get(name) or node).shape) for name in node.proto.output if name]
             outputs, computable = outputs or guessed, False
-        call = Call(Foreign(node, detail, outputs, computable), [None] * len(_variables(node)))
+        call = FunctionModule(Foreign(node, detail, outputs, computable), [None] * len(_variables(node)))
         return self._add(node, call, outputs)
 
-    def _add(self, node: Node, module: nn.Module, outputs: Sequence[Value]) -> list[Value]:
+    def _add(self, node: OnnxNode, module: nn.Module, outputs: Sequence[Value]) -> list[Value]:
         made = [replace(value, producer=node) for value in outputs]
-        self.steps.append(_Step(node.name, module, _variables(node), made))
+        self.steps.append(_Built(node.name, module, _variables(node), made))
         return made
 
 
-def _with_flat_scores(steps: Sequence[_Step]) -> Iterator[_Step]:
+def _with_flat_scores(steps: Sequence[_Built]) -> Iterator[_Built]:
     """A final Softmax of N x C x 1 x 1 returns N x C, since a device's SoftMax needs a flat input."""
     read = {value for step in steps for value in step.inputs}
     for step in steps:
@@ -215,12 +215,12 @@ def _with_flat_scores(steps: Sequence[_Step]) -> Iterator[_Step]:
         is_final = node and node.kind == "Softmax" and scores not in read and scores.shape[2:] == (1, 1)
         if node and is_final and softmax_axis(node) == 1:
             flat = Value(scores.shape[:2])
-            yield _Step(f"{step.name}.flatten", nn.Flatten(), step.inputs, [flat])
+            yield _Built(f"{step.name}.flatten", nn.Flatten(), step.inputs, [flat])
             step = step._replace(inputs=[flat])
         yield step
 
 
-def _variables(node: Node) -> list[Value]:
+def _variables(node: OnnxNode) -> list[Value]:
     return [value for value in node.operands if value.constant is None]
 
 
@@ -232,7 +232,7 @@ def _check_size(name: str, value: Value) -> None:
         )
 
 
-def _narrow_floats(node: Node, folder: Path) -> None:
+def _narrow_floats(node: OnnxNode, folder: Path) -> None:
     """All tensors are read as float32, so the node's own types and tensors must follow."""
     for attribute in node.proto.attribute:
         if attribute.name == "to" and attribute.i in FLOAT_TYPES:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from qemu_tidl.errors import TidlError, blame
-from qemu_tidl.graph.onnx_node import Node, Value, run_alone
+from qemu_tidl.graph.onnx_node import OnnxNode, Value, run_alone
 
 
 class Wiring(NamedTuple):
@@ -55,7 +55,7 @@ class OnnxModel(nn.Module):
         return results if len(results) > 1 else results[0]
 
 
-class Call(nn.Module):
+class FunctionModule(nn.Module):
     """A function of the module's inputs and of constants. In `operands`, None stands for the next input."""
 
     def __init__(
@@ -81,7 +81,7 @@ class Foreign:
     onnxruntime computes it, for when it is left on the host. If that cannot either, its outputs are NaN.
     """
 
-    def __init__(self, node: Node, detail: str, outputs: Sequence[Value], computable: bool) -> None:
+    def __init__(self, node: OnnxNode, detail: str, outputs: Sequence[Value], computable: bool) -> None:
         self.__name__ = f"{node.kind} {detail}".strip()
         self.name, self.model = node.name, node.alone() if computable else None
         self.constants = [value.constant for value in node.operands]
@@ -116,13 +116,15 @@ class _WithoutGradient(torch.autograd.Function):
         raise TidlError(f"Node '{ctx.node.name}' ({ctx.node.__name__}) has no gradient. Cut it off the model to train.")
 
 
-def parameter(node: Node, values: np.ndarray) -> nn.Parameter:
+def parameter(node: OnnxNode, values: np.ndarray) -> nn.Parameter:
     if not np.isfinite(values).all():
         raise TidlError(f"node '{node.name}' has NaN or infinite weights. Export an earlier checkpoint")
     return nn.Parameter(torch.from_numpy(np.array(values, np.float32, order="C")))
 
 
-def with_weights(node: Node, module: nn.Module, weight: np.ndarray, bias: np.ndarray | None, outputs: int) -> nn.Module:
+def with_weights(
+    node: OnnxNode, module: nn.Module, weight: np.ndarray, bias: np.ndarray | None, outputs: int
+) -> nn.Module:
     """`module` was made on the meta device, which spares its random start."""
     if bias is not None and bias.shape != (outputs,):
         raise node.invalid(f"its bias needs {outputs} values")

@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 from qemu_tidl.engine.device_model import DeviceModel
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
-from qemu_tidl.frontends.assembly import Assembly
-from qemu_tidl.frontends.prepared import Prepared
-from qemu_tidl.frontends.tracing import trace
+from qemu_tidl.frontends.from_torch.assembly import Assembly
+from qemu_tidl.frontends.from_torch.prepared import Prepared
+from qemu_tidl.frontends.from_torch.tracing import trace
 from qemu_tidl.graph.graph import Graph
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.recording import Recording, as_arguments, evaluating, is_chaotic, record, without_tf32
@@ -51,7 +51,7 @@ def prepare(
         TidlError: naming every layer that the device cannot run, and what to do about each.
     """
     if isinstance(model, str | os.PathLike):
-        from qemu_tidl.frontends.onnx_reader import read_onnx  # onnx takes a while to import
+        from qemu_tidl.frontends.from_onnx.reader import read_onnx  # onnx takes a while to import
 
         model, example = read_onnx(model, [] if example is None else [x.shape[1:] for x in as_arguments(example)])
     prepared, recording = convert(

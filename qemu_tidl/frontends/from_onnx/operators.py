@@ -15,15 +15,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qemu_tidl.frontends import onnx_windows
-from qemu_tidl.frontends.onnx_modules import Call, parameter, with_weights
+from qemu_tidl.frontends.from_onnx import windows
+from qemu_tidl.frontends.from_onnx.modules import FunctionModule, parameter, with_weights
 from qemu_tidl.graph.onnx_file import FLOAT_TYPES
-from qemu_tidl.graph.onnx_node import Node, UnknownForm
+from qemu_tidl.graph.onnx_node import OnnxNode, UnknownForm
 
 _NO_EPSILON = 1e-30  # torch refuses zero, and this vanishes when added to any variance
 
 
-def _batch_norm(node: Node) -> nn.Module:
+def _batch_norm(node: OnnxNode) -> nn.Module:
     node.require("spatial", 1)
     node.require("training_mode", 0)
     epsilon, momentum = node.attribute("epsilon", 1e-5), node.attribute("momentum", 0.9)
@@ -34,13 +34,13 @@ def _batch_norm(node: Node) -> nn.Module:
         raise node.invalid("it needs one value per channel in each tensor, and positive variances")
     if not epsilon and not mean.any() and (variance == 1).all():  # a plain scale, with no statistics to track
         scale = partial(F.batch_norm, eps=_NO_EPSILON)
-        return Call(scale, [None, mean, variance, parameter(node, weight), parameter(node, bias)])
+        return FunctionModule(scale, [None, mean, variance, parameter(node, weight), parameter(node, bias)])
     norm = (nn.BatchNorm2d if len(node.shape) == 4 else nn.BatchNorm1d)(len(mean), epsilon or _NO_EPSILON, 1 - momentum)
     norm.running_mean, norm.running_var = parameter(node, mean).data, parameter(node, variance).data
     return with_weights(node, norm, weight, bias, len(mean))
 
 
-def _linear(node: Node, weight: np.ndarray, bias: np.ndarray | None) -> nn.Module:
+def _linear(node: OnnxNode, weight: np.ndarray, bias: np.ndarray | None) -> nn.Module:
     if weight.ndim != 2 or len(node.shape) < 2:
         raise UnknownForm(f"of {len(node.shape)} axes by {weight.ndim}")
     if weight.shape[1] != node.shape[-1]:
@@ -48,7 +48,7 @@ def _linear(node: Node, weight: np.ndarray, bias: np.ndarray | None) -> nn.Modul
     return with_weights(node, nn.Linear(weight.shape[1], len(weight), device="meta"), weight, bias, len(weight))
 
 
-def _gemm(node: Node) -> nn.Module:
+def _gemm(node: OnnxNode) -> nn.Module:
     node.require("transA", 0)
     alpha, beta = np.float32(node.attribute("alpha", 1)), np.float32(node.attribute("beta", 1))
     weight, bias = np.asarray(node.constant(1)), node.constant(2)
@@ -60,16 +60,16 @@ def _gemm(node: Node) -> nn.Module:
     return _linear(node, weight * alpha, bias)
 
 
-def _clip(node: Node) -> nn.Module | None:
+def _clip(node: OnnxNode) -> nn.Module | None:
     low, high = (np.ravel(node.setting(*where)) for where in (("min", 1, -np.inf), ("max", 2, np.inf)))
     if low.size != 1 or high.size != 1:
         raise node.invalid("its bounds must be single values")
     limit = float(np.finfo(np.float32).max)
     bounds = {"min": low.item() if low > -limit else None, "max": high.item() if high < limit else None}
-    return Call(partial(torch.clamp, **bounds)) if set(bounds.values()) != {None} else None
+    return FunctionModule(partial(torch.clamp, **bounds)) if set(bounds.values()) != {None} else None
 
 
-def _prelu(node: Node) -> nn.Module:
+def _prelu(node: OnnxNode) -> nn.Module:
     slope = np.asarray(node.constant(1))
     sizes = (1,) * (len(node.shape) - slope.ndim) + slope.shape
     if slope.size != 1 and not (len(sizes) == len(node.shape) > 1 and slope.size == sizes[1] == node.shape[1]):
@@ -79,15 +79,15 @@ def _prelu(node: Node) -> nn.Module:
     return module
 
 
-def _elementwise(function: Callable[..., Tensor], node: Node) -> nn.Module | None:
-    if node.kind == "Mul" and (pool := onnx_windows.corrected_average(node)):
+def _elementwise(function: Callable[..., Tensor], node: OnnxNode) -> nn.Module | None:
+    if node.kind == "Mul" and (pool := windows.corrected_average(node)):
         return pool
     operands: list[Any] = [value.constant for value in node.operands]
     if node.kind == "Add" and any(
         value.producer and value.producer.kind in ("Conv", "MatMul") for value in node.operands
     ):
         operands = [None if bias is None else parameter(node, bias) for bias in operands]
-    return Call(partial(_folded, function), operands) if len(operands) > 1 else None
+    return FunctionModule(partial(_folded, function), operands) if len(operands) > 1 else None
 
 
 def _folded(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
@@ -98,14 +98,14 @@ def _joined(axis: int, *tensors: Tensor) -> Tensor:
     return torch.cat(tensors, axis)
 
 
-def _split(node: Node) -> nn.Module | None:
+def _split(node: OnnxNode) -> nn.Module | None:
     node.setting("split", 1), node.attribute("num_outputs")  # the outputs' shapes follow from these
     axis = node.attribute("axis", 0)
     sizes = [shape[axis] for shape in node.shapes]
-    return Call(methodcaller("split", sizes, axis)) if len(sizes) > 1 else None
+    return FunctionModule(methodcaller("split", sizes, axis)) if len(sizes) > 1 else None
 
 
-def _slice(node: Node) -> nn.Module:
+def _slice(node: OnnxNode) -> nn.Module:
     starts, ends = node.setting("starts", 1), node.setting("ends", 2)
     axes, steps = node.setting("axes", 3, range(len(starts))), node.setting("steps", 4, [1] * len(starts))
     index = [slice(None)] * len(node.shape)
@@ -114,46 +114,46 @@ def _slice(node: Node) -> nn.Module:
             raise UnknownForm("that runs backwards")
         if len(kept := range(node.shape[axis])[start:end:step]) != node.shape[axis]:
             index[axis] = slice(kept.start, kept.stop, step)
-    return Call(itemgetter(tuple(index)))
+    return FunctionModule(itemgetter(tuple(index)))
 
 
-def _reshape(node: Node) -> nn.Module | None:
+def _reshape(node: OnnxNode) -> nn.Module | None:
     """Whatever its operator and settings, the output's shape says it all."""
     node.setting("axes", 1), node.attribute("axis"), node.attribute("allowzero")
     (shape,) = node.shapes
     if prod(shape) != prod(node.shape):
         raise node.invalid(f"it reshapes to {list(shape)}")
     # The first size is left open, so that any batch fits.
-    return Call(methodcaller("reshape", (-1, *shape[1:]) if shape else ())) if shape != node.shape else None
+    return FunctionModule(methodcaller("reshape", (-1, *shape[1:]) if shape else ())) if shape != node.shape else None
 
 
-def _reduce(method: str, node: Node) -> nn.Module | None:
+def _reduce(method: str, node: OnnxNode) -> nn.Module | None:
     axes, keep = node.setting("axes", 1), bool(node.attribute("keepdims", 1))
     if node.attribute("noop_with_empty_axes", 0) and not axes:
         return None
-    return Call(methodcaller(method, tuple(axes or range(len(node.shape))), keep))
+    return FunctionModule(methodcaller(method, tuple(axes or range(len(node.shape))), keep))
 
 
-def softmax_axis(node: Node) -> int:
+def softmax_axis(node: OnnxNode) -> int:
     axis = node.attribute("axis", 1 if node.opset < 13 else -1)
     if not -len(node.shape) <= axis < len(node.shape):
         raise node.invalid(f"it has no axis {axis}")
     return int(axis % len(node.shape))
 
 
-def _softmax(method: str, node: Node) -> nn.Module:
+def _softmax(method: str, node: OnnxNode) -> nn.Module:
     axis = softmax_axis(node)
     if node.opset < 13 and prod(node.shape[axis + 1 :]) > 1:
         raise UnknownForm("over several axes at once")
-    return Call(methodcaller(method, axis))
+    return FunctionModule(methodcaller(method, axis))
 
 
-def _argmax(node: Node) -> nn.Module:
+def _argmax(node: OnnxNode) -> nn.Module:
     node.require("select_last_index", 0)
-    return Call(methodcaller("argmax", node.attribute("axis", 0), bool(node.attribute("keepdims", 1))))
+    return FunctionModule(methodcaller("argmax", node.attribute("axis", 0), bool(node.attribute("keepdims", 1))))
 
 
-def _dropout(node: Node) -> nn.Module:
+def _dropout(node: OnnxNode) -> nn.Module:
     node.attribute("seed")  # training draws from torch's generator
     ratio = np.ravel(node.setting("ratio", 1, 0.5))
     if ratio.size != 1 or not 0 <= ratio < 1:
@@ -163,12 +163,12 @@ def _dropout(node: Node) -> nn.Module:
     return nn.Dropout(ratio.item())
 
 
-def _cast(node: Node) -> None:
+def _cast(node: OnnxNode) -> None:
     node.require("to", *FLOAT_TYPES)
     node.attribute("saturate"), node.attribute("round_mode")  # they concern 8-bit floats only
 
 
-def _pad(node: Node) -> nn.Module | None:
+def _pad(node: OnnxNode) -> nn.Module | None:
     mode, pads, rank = node.attribute("mode", "constant"), node.setting("pads", 1), len(node.shape)
     widths = [(0, 0)] * rank
     for index, axis in enumerate(axes := node.setting("axes", 3, range(rank))):
@@ -179,10 +179,10 @@ def _pad(node: Node) -> nn.Module | None:
     if value.size > 1:
         raise node.invalid("its value must be a single one")
     pad = [width for pair in reversed(widths) for width in pair]
-    return Call(partial(F.pad, pad=pad, value=float(value.sum()))) if any(pads) else None
+    return FunctionModule(partial(F.pad, pad=pad, value=float(value.sum()))) if any(pads) else None
 
 
-def _resize(node: Node) -> nn.Module:
+def _resize(node: OnnxNode) -> nn.Module:
     size, wanted = node.map_size(), node.shapes[0]
     factors = [new / old for new, old in zip(wanted, node.shape, strict=True)]
     scales = node.setting("scales", 1 if node.opset < 11 else 2)
@@ -209,21 +209,23 @@ def _resize(node: Node) -> nn.Module:
     raise UnknownForm(f"of {size[0]}x{size[1]} in mode {mode}, {grid}" + f", {rounding}" * (mode == "nearest"))
 
 
-def _global_pool(kind: Callable[[int], nn.Module], node: Node) -> nn.Module:
+def _global_pool(kind: Callable[[int], nn.Module], node: OnnxNode) -> nn.Module:
     node.map_size()
     return kind(1)
 
 
-CONVERTERS: dict[str, Callable[[Node], nn.Module | None]] = {
+CONVERTERS: dict[str, Callable[[OnnxNode], nn.Module | None]] = {
     "Add": partial(_elementwise, torch.add),
     "ArgMax": _argmax,
-    "AveragePool": onnx_windows.average_pool,
+    "AveragePool": windows.average_pool,
     "BatchNormalization": _batch_norm,
     "Cast": _cast,
     "Clip": _clip,
-    "Concat": lambda node: Call(partial(_joined, node.attribute("axis")), [value.constant for value in node.operands]),
-    "Conv": onnx_windows.conv,
-    "ConvTranspose": onnx_windows.conv_transpose,
+    "Concat": lambda node: FunctionModule(
+        partial(_joined, node.attribute("axis")), [value.constant for value in node.operands]
+    ),
+    "Conv": windows.conv,
+    "ConvTranspose": windows.conv_transpose,
     "Div": partial(_elementwise, torch.div),
     "Dropout": _dropout,
     "Flatten": _reshape,
@@ -233,9 +235,9 @@ CONVERTERS: dict[str, Callable[[Node], nn.Module | None]] = {
     "LeakyRelu": lambda node: nn.LeakyReLU(node.attribute("alpha", 0.01)),
     "MatMul": lambda node: _linear(node, np.asarray(node.constant(1)).T, None),
     "Max": partial(_elementwise, torch.maximum),
-    "MaxPool": onnx_windows.max_pool,
+    "MaxPool": windows.max_pool,
     "Mul": partial(_elementwise, torch.mul),
-    "Neg": lambda node: Call(torch.neg),
+    "Neg": lambda node: FunctionModule(torch.neg),
     "Pad": _pad,
     "PRelu": _prelu,
     "ReduceMax": partial(_reduce, "amax"),
@@ -255,5 +257,7 @@ CONVERTERS: dict[str, Callable[[Node], nn.Module | None]] = {
     "LogSoftmax": partial(_softmax, "log_softmax"),
     "Sigmoid": lambda node: nn.Sigmoid(),
     "Tanh": lambda node: nn.Tanh(),
-    "Transpose": lambda node: Call(methodcaller("permute", node.attribute("perm", [*range(len(node.shape))][::-1]))),
+    "Transpose": lambda node: FunctionModule(
+        methodcaller("permute", node.attribute("perm", [*range(len(node.shape))][::-1]))
+    ),
 }

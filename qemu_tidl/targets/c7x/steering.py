@@ -10,7 +10,7 @@ from qemu_tidl.fixed.arrays import times_rows
 from qemu_tidl.graph import ops
 from qemu_tidl.targets.base import Span
 from qemu_tidl.targets.c7x import multiplier_path, shift_path
-from qemu_tidl.targets.c7x.record import Coded, Given, Job, Quantizer, Range, f32, values_of
+from qemu_tidl.targets.c7x.record import Coded, Declared, Job, Quantizer, Range, f32, values_of
 
 _LEAST_REACH = 2.0**-16
 _UNCOARSENED_SPAN = 2.0**-6
@@ -41,7 +41,7 @@ def arranged(job: Job, span: Span, ceiling: float) -> tuple[Job, Changes]:
     bounds = _multiplier_bounds(job, low, high) if job.role.multiplies else _shift_bounds(job, low, high, ceiling)
     if isinstance(job.op, ops.Input):
         bounds = _input_bounds(job, bounds)
-    job = replace(job, given=replace(job.given, bounds=bounds))
+    job = replace(job, declared=replace(job.declared, bounds=bounds))
     if not isinstance(job.op, ops.Weighted):
         return job, {}
     if job.role.multiplies:
@@ -53,7 +53,7 @@ def _with_shift_parameters(job: Job) -> tuple[Job, Changes]:
     if job.options.scale_type != 1:
         return _with_whole_bias_factor(job), {}
     # A weight of exactly 2^n, as in a layer that only copies, would saturate. A hair more takes the next grid.
-    factor = _NUDGE if job.given.slope is None and math.frexp(job.peaks.weight.max())[0] == 0.5 else 1.0
+    factor = _NUDGE if job.declared.slope is None and math.frexp(job.peaks.weight.max())[0] == 0.5 else 1.0
     job = replace(job, peaks=job.peaks._replace(weight=job.peaks.weight * f32(factor)))
     if peak := _peak_with_room_for_bias(job):
         job = replace(job, peaks=job.peaks._replace(weight=np.array([peak], f32)))
@@ -68,12 +68,12 @@ def _usable(job: Job, span: Span) -> Span:
     else:
         unit = math.prod(steps) if job.op == ops.Eltwise("product") else max(steps, default=0) / 64
     least = max(_LEAST_REACH, unit * 2.0 ** (job.role.bits - (4 if job.role.multiplies else 8)))
-    if job.given.slope is not None and not job.options.keep_scales:
+    if job.declared.slope is not None and not job.options.keep_scales:
         # To undo that, `headroom` needs a bit of the shift for each bit of the excess.
         least = max(least, min(_UNCOARSENED_SPAN, math.sqrt(steps[0])))
     if job.bits > job.role.bits and not job.role.multiplies:  # what a shift below 8 does there is not known
         if isinstance(job.op, ops.Weighted):  # whose grid may be coarser than its peak says: for its bias, or if zero
-            unpinned, _ = _with_shift_parameters(replace(job, given=replace(job.given, bounds=_UNPINNED)))
+            unpinned, _ = _with_shift_parameters(replace(job, declared=replace(job.declared, bounds=_UNPINNED)))
             unit = steps[0] / float(shift_path.parameter_scales(unpinned)[0])
         is_product = isinstance(job.op, ops.Weighted) or job.op == ops.Eltwise("product")
         least = max(least, unit * 2.0 ** (16 if is_product else 8))
@@ -113,7 +113,7 @@ def _shift_bounds(job: Job, low: float, high: float, ceiling: float) -> Range:
     reach, signed = max(-low, high), low < 0
     if isinstance(job.op, ops.Pooling):
         return _pool_bounds(job, reach)
-    if isinstance(job.op, ops.Input) or job.given.slope is not None:
+    if isinstance(job.op, ops.Input) or job.declared.slope is not None:
         return Range(f32(-reach), f32(reach), clips=False)
     if job.options.scale_type == 1:
         reach = 2.0 ** math.ceil(math.log2(reach))
@@ -153,7 +153,7 @@ def _snapped(job: Job) -> tuple[Job, Changes]:
 
     The compiler then finds the same grid, and its multiplier has no error.
     """
-    given, output, (input_scale,) = job.given, multiplier_path.output_format(job), job.scales
+    declared, output, (input_scale,) = job.declared, multiplier_path.output_format(job), job.scales
     per_gain = float(input_scale) / output.inverse_scale
     wanted = job.peaks.weight.astype(np.float64) / (127 * per_gain)
     least = max(_LEAST_GAIN, float(job.peaks.bias) * output.inverse_scale / 2**29)
@@ -166,12 +166,12 @@ def _snapped(job: Job) -> tuple[Job, Changes]:
     step = (np.ldexp(multiplier, -shift) * per_gain).astype(f32)
     is_faint = job.peaks.weight / step < 126.501
     changes = {"scale": 1 / step, "low": -127, "round_add": None, "faint": is_faint if is_faint.any() else None}
-    bias = given.bias
+    bias = declared.bias
     if bias is not None:
         bias_step = step / input_scale
         bias = Coded(times_rows(values_of(bias), 1 / bias_step).round(), bias_step)
     peaks = job.peaks._replace(weight=f32(127) * step)
-    return replace(job, given=Given(given.bounds, None, bias), peaks=peaks, step=step), changes
+    return replace(job, declared=Declared(declared.bounds, None, bias), peaks=peaks, step=step), changes
 
 
 def _peak_with_room_for_bias(job: Job) -> float | None:
@@ -202,4 +202,4 @@ def _with_whole_bias_factor(job: Job) -> Job:
         return job
     change = float(f32(round(factor) * _NUDGE / factor))
     peaks = job.peaks._replace(bias=job.peaks.bias * f32(change))
-    return replace(job, given=replace(job.given, bias=values_of(job.given.bias) * change), peaks=peaks)
+    return replace(job, declared=replace(job.declared, bias=values_of(job.declared.bias) * change), peaks=peaks)

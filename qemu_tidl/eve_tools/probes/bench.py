@@ -12,7 +12,7 @@ from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.runtime.integer_layer import IntegerLayer
 from qemu_tidl.runtime.program import Program
 from qemu_tidl.targets import Eve
-from qemu_tidl.targets.base import History, Kernel, Network, Operand
+from qemu_tidl.targets.base import Formula, History, Network, Operand
 from qemu_tidl.targets.eve.record import Codes, EveRecord
 
 PROBED = "probed"
@@ -71,33 +71,33 @@ class Site:
 
     layer: Layer
     record: EveRecord
-    kernel: Kernel
+    formula: Formula
     operands: Sequence[Operand]
     inputs: Sequence[np.ndarray]
     values: np.ndarray | None = None
     """The output, if the rival computes it itself."""
 
-    def with_kernel(self, **changes: Any) -> "Site":
-        return replace(self, kernel=replace(self.kernel, **changes))
+    def with_formula(self, **changes: Any) -> "Site":
+        return replace(self, formula=replace(self.formula, **changes))
 
     def with_q(self, q: int) -> "Site":
-        return self.with_kernel(output=replace(self.kernel.output, inverse_scale=q / 256))
+        return self.with_formula(output=replace(self.formula.output, inverse_scale=q / 256))
 
     def with_layer(self, **changes: Any) -> "Site":
         return replace(self, layer=replace(self.layer, **changes))
 
     def with_values(self, values: np.ndarray) -> "Site":
-        return replace(self, values=values.clip(*self.kernel.limits))
+        return replace(self, values=values.clip(*self.formula.limits))
 
     def sums(self) -> np.ndarray:
         return self._step().accumulate(self._tensors(), wide=True)[0].numpy().astype(np.int64)
 
     def output(self) -> np.ndarray:
         values = self._step()(self._tensors())[0][0].numpy() if self.values is None else self.values
-        return values.astype(self.kernel.output.dtype)
+        return values.astype(self.formula.output.dtype)
 
     def _step(self) -> IntegerLayer:
-        return IntegerLayer(self.layer, self.kernel, self.operands)
+        return IntegerLayer(self.layer, self.formula, self.operands)
 
     def _tensors(self) -> list[torch.Tensor]:
         return [torch.from_numpy(x.astype(np.float32))[None] for x in self.inputs]
@@ -129,7 +129,7 @@ class Probe:
         values, formats = {0: frame}, {0: network.formats[0]}
         for layer, record in zip(network.graph.layers[1:], network.records[1:], strict=True):
             operands, inputs = network.operands(layer, formats), [values[data_id] for data_id in layer.inputs]
-            site = Site(layer, record, network.target.kernel(layer, operands, record), operands, inputs)
+            site = Site(layer, record, network.target.formula(layer, operands, record), operands, inputs)
             site = change(site) if layer.name == PROBED else site
-            values[layer.outputs[0]], formats[layer.outputs[0]] = site.output(), site.kernel.output
+            values[layer.outputs[0]], formats[layer.outputs[0]] = site.output(), site.formula.output
         return values

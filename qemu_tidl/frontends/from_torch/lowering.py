@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from qemu_tidl import nn as device_nn
 from qemu_tidl.engine.source import Norm
 from qemu_tidl.engine.state import LayerState
-from qemu_tidl.frontends.constants import Constant, ConstantAffine, evaluated
-from qemu_tidl.frontends.sketch import Activations, Detach, Sketch, SliceCrop
+from qemu_tidl.frontends.from_torch.constants import Constant, ConstantAffine, evaluated
+from qemu_tidl.frontends.from_torch.sketch import Activations, Detach, Sketch, SliceCrop
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation
 from qemu_tidl.nn.base import DeviceModule, Refusal

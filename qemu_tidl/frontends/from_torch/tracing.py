@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.frontends.assumptions import Aliases, Axes, Sizes
+from qemu_tidl.frontends.from_torch.assumptions import Aliases, Axes, Sizes
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.boundary import Input, Output
 from qemu_tidl.nn.tape import Tape, taping

@@ -105,7 +105,7 @@ class Prepared(nn.Module):
         graph, tensors, results = part.in_float([slots[slot.index] for slot in self._device.args])
         result = self._run_after(slots, results)
         ids = {number: graph.numbers.get(symbol.data_id) for number, symbol in graph.symbols.items()}
-        entered = {x.argument: ids[x.number] for x in part.entries if None not in (x.argument, ids[x.number])}
+        entered = {x.argument: ids[x.number] for x in part.entrances if None not in (x.argument, ids[x.number])}
         exits = {id(real): ids[number] for real, number in zip(results, part.exits, strict=False)}
         returned = {index: exits[id(leaf)] for index, leaf in enumerate(tree_leaves(result)) if id(leaf) in exits}
         return Recording(graph.deployed, tensors, result, entered, returned)

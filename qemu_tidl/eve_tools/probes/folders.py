@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from qemu_tidl.deploy.probes.bench import Probe
-from qemu_tidl.deploy.probes.catalog import PROBES
 from qemu_tidl.errors import TidlError
+from qemu_tidl.eve_tools.probes.bench import Probe
+from qemu_tidl.eve_tools.probes.catalog import PROBES
 from qemu_tidl.files import PathLike, write_files
 from qemu_tidl.targets import Eve
 from qemu_tidl.targets.folder import MANIFEST, TRACES, manifest

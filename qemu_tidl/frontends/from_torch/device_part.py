@@ -28,7 +28,7 @@ class Wired(NamedTuple):
     outputs: tuple[int, ...]
 
 
-class Entry(NamedTuple):
+class Entrance(NamedTuple):
     module: Input
     number: int
     argument: int | None
@@ -63,12 +63,12 @@ class _Begun:
 
 
 class DevicePart:
-    """It takes a real tensor per entry. It returns one per exit, then one of zeros for each that is only measured."""
+    """From a real tensor per entrance to one per exit, then zeros in the size of each that is only measured."""
 
     def __init__(
-        self, entries: Sequence[Entry], layers: Sequence[Wired], exits: Sequence[int], measured: Sequence[int]
+        self, entrances: Sequence[Entrance], layers: Sequence[Wired], exits: Sequence[int], measured: Sequence[int]
     ) -> None:
-        self.entries, self.exits, self._layers, self._measured = entries, exits, layers, measured
+        self.entrances, self.exits, self._layers, self._measured = entrances, exits, layers, measured
         self._graphs = ModelsBySize()
 
     def __call__(self, *reals: Tensor) -> list[Tensor]:
@@ -115,21 +115,21 @@ class DevicePart:
 
     def graph_for(self, reals: Sequence[Tensor]) -> tuple[StoredGraph, dict[int, FixedTensor]]:
         """With the inputs that it needs, by its running data ids."""
-        inputs = [entry.module.unquantized(real) for entry, real in zip(self.entries, reals, strict=True)]
+        inputs = [entrance.module.unquantized(real) for entrance, real in zip(self.entrances, reals, strict=True)]
         version = sum(layer.module.revision for layer in self._layers), [x.target for x in inputs]
         graph = self._graphs.get(version, tuple((x.frame_shape, x.rank) for x in inputs), lambda: self._build(inputs))
-        ids = (graph.symbols[entry.number].data_id for entry in self.entries)
+        ids = (graph.symbols[entrance.number].data_id for entrance in self.entrances)
         return graph, {data_id: x for data_id, x in zip(ids, inputs, strict=True) if data_id in graph.numbers}
 
     def _build(self, inputs: Sequence[FixedTensor]) -> StoredGraph:
         builder = Builder(target := inputs[0].target)
         symbols = {
-            entry.number: builder.enter(x.frame_shape, x.rank, entry.module.name, entry.module)
-            for entry, x in zip(self.entries, inputs, strict=True)
+            entrance.number: builder.enter(x.frame_shape, x.rank, entrance.module.name, entrance.module)
+            for entrance, x in zip(self.entrances, inputs, strict=True)
         }
         self._through_layers(symbols, lambda module, operands: module.expand(*operands))
         outputs = [symbols[number].data_id for number in self.exits]
-        order = {symbols[x.number].data_id: x.argument for x in self.entries if x.argument is not None}
+        order = {symbols[x.number].data_id: x.argument for x in self.entrances if x.argument is not None}
         final = deployed(builder.nodes, outputs, order, {})
         model = DeviceModel(target, final.nodes, final.outputs).placed()
         placements = {origin: node.placement for origin, node in zip(final.origins, model.nodes, strict=True)}
@@ -149,9 +149,9 @@ class DevicePart:
             if node.layer.op.has_range and node.state.placement != node.placement:
                 node.state.placement = node.placement
         tensors = {
-            entry.number: entry.module.enter(real)
-            for entry, real in zip(self.entries, reals, strict=True)
-            if graph.symbols[entry.number].data_id in shapes
+            entrance.number: entrance.module.enter(real)
+            for entrance, real in zip(self.entrances, reals, strict=True)
+            if graph.symbols[entrance.number].data_id in shapes
         }
         self._through_layers(
             tensors,
