@@ -10,7 +10,10 @@ from torch.nn.utils import parametrize, prune
 
 import qemu_tidl as qt
 from benchmarks.timing import peak_bytes
+from qemu_tidl.graph import ops
+from qemu_tidl.nn.joins import Elementwise
 from qemu_tidl.nn.recording import record
+from qemu_tidl.targets.c7x import limits
 from tests.networks import Function
 from tests.trainees import TARGETS, batch, outputs, twins
 
@@ -168,3 +171,20 @@ def test_a_wrapped_forward_sees_every_calls_values(model, frames):
     model.fc.forward = lambda x: seen.append(x.values.any()) or forward(x)
     assert torch.equal(outputs(model, frames), outputs(model, frames))
     assert seen == [True, True]
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_a_pointwise_op_needs_only_a_place_on_its_targets_list(prepared, frames, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "LISTED", (*limits.LISTED, ops.LeakyTable))
+    in_float = nn.Sequential(nn.Conv2d(3, 8, 3), nn.LeakyReLU(0.3), nn.Conv2d(8, 4, 1))
+    first, last = qt.nn.Conv2d(3, 8, 3, target=TARGETS["am68a"]), qt.nn.Conv2d(8, 4, 1)
+    model = nn.Sequential(first, Elementwise(ops.LeakyTable(0.3)), last)
+    model.load_state_dict(in_float.state_dict())
+    model = qt.prepare(model, frames) if prepared else model
+    for each in in_float, model, qt.calibrate(copy.deepcopy(model), [frames], methods=(), progress=False).eval():
+        each(frames).square().sum().backward()
+        assert (each[0].weight.grad - in_float[0].weight.grad).norm() < 0.1 * in_float[0].weight.grad.norm()
+    qt.freeze(qt.calibrate(model, [frames], progress=False))
+    assert torch.equal(model.train()(frames), outputs(model, frames))
+    assert qt.analyze(model, [frames], progress=False)["1"].own_db > 30
+    assert qt.export(model, frames, tmp_path).values_checked

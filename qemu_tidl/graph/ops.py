@@ -1,9 +1,9 @@
-"""What a layer does, and the shapes that follow. Ops hold no parameters and no arithmetic."""
+"""What a layer does, and the shapes that follow. Ops hold no parameters and no integer arithmetic."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import Literal
+from typing import Any, Literal
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph.window import Borders, Pair, Window
@@ -242,6 +242,21 @@ class Eltwise(Op):
 
 
 @dataclass(frozen=True)
+class Pointwise(Op):
+    """A function of each single value, which a device looks up in a table. A subclass says which function."""
+
+    has_range = True
+
+    def function(self, x: Any, library: Any) -> Any:
+        """`library` is NumPy or torch, whichever `x` belongs to."""
+        raise NotImplementedError
+
+    def onnx_node(self) -> tuple[str, dict[str, Any]]:
+        """The operator and its attributes."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
 class Concat(Op):
     axis: int = 0
     """Index into the shape: 0 joins channels, 2 joins flat tensors."""
@@ -378,11 +393,16 @@ class Constant(Op):
 
 
 @dataclass(frozen=True)
-class LeakyTable(Op):
+class LeakyTable(Pointwise):
     """A LeakyReLU that looks each output up."""
 
     slope: float
-    has_range = True
+
+    def function(self, x: Any, library: Any) -> Any:
+        return library.where(x < 0, x * self.slope, x)
+
+    def onnx_node(self) -> tuple[str, dict[str, Any]]:
+        return "LeakyRelu", {"alpha": self.slope}
 
 
 @dataclass(frozen=True)

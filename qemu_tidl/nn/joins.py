@@ -10,7 +10,13 @@ from qemu_tidl.nn.base import DeviceModule
 
 
 class Elementwise(DeviceModule):
-    op: ops.Eltwise
+    """One op with a range of its own. A subclass names the op, or the caller does."""
+
+    op: ops.Op
+
+    def __init__(self, op: ops.Op | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.op = op or self.op
 
     def expand(self, *inputs: Symbol) -> Symbol:
         return self._add(self._layer(self.op), inputs)[0]

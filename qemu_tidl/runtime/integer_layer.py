@@ -89,8 +89,8 @@ class IntegerLayer:
                     return (self._detect(op, inputs),)
                 case ops.Unsupported() as op:
                     raise TidlError(f"Layer '{self.layer.name}' cannot run: {op.problem}. {op.fix}.")
-                case ops.LeakyTable():
-                    return (torch.as_tensor(self.formula.table)[inputs[0].long() - self.formats[0].low],)
+                case ops.Pointwise() as op:
+                    return (self._looked_up(op, inputs[0]),)
                 case ops.ArgMax():
                     return (argmax(inputs[0], self.formula.last_wins),)
                 case op:
@@ -223,6 +223,15 @@ class IntegerLayer:
         elif ops.is_eltwise(op, "product"):
             bound = prod(peaks)
         return torch.float32 if bound + self._bias_peak < FLOAT32_EXACT else torch.float64
+
+    def _looked_up(self, op: ops.Pointwise, x: Tensor) -> Tensor:
+        """With the function's own gradient."""
+        (source,), formula = self.formats, self.formula
+        levels = torch.as_tensor(formula.table, device=self._device)[x.detach().long() - source.low]
+        real = op.function(centred(x, source) * source.true_scale, torch) if x.requires_grad else None
+        return straight_through(
+            levels, real, 1 / formula.output.true_scale, gradient_limits(self.layer, formula), Mask.OUTPUT
+        )
 
     def _detect(self, op: ops.Detection, inputs: Sequence[Tensor]) -> Tensor:
         assert self.formula.priors is not None

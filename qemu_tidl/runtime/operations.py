@@ -188,6 +188,8 @@ def run_in_float(layer: Layer, parameters: Parameters, inputs: Sequence[Tensor])
             return (inputs[0].flatten(1).softmax(1).view(inputs[0].shape),)
         case ops.Resize(mode="bilinear", factor=factor):
             return (F.interpolate(inputs[0], scale_factor=factor, mode="bilinear"),)
+        case ops.Pointwise() as op:
+            return (op.function(inputs[0], torch),)
         case ops.Unsupported(shapes=shapes):
             return tuple(inputs[0].new_zeros(len(inputs[0]), *shape) for shape in shapes)
         case op if not op.accumulates:

@@ -105,7 +105,7 @@ class Formula:
     last_wins: bool = False
     """For an ArgMax: whether it picks the last of equal channels, not the first."""
     priors: np.ndarray | None = None
-    table: np.ndarray | None = None
+    table: Array = None
     """A constant's integers; or, for a layer that looks its outputs up, the one for each input from the lowest."""
 
     @cached_property

@@ -58,6 +58,9 @@ class HeldPlan:
     def _held(self, planned: Planned, gain: Tensor | None, first: int) -> Held:
         (node, operands, (formula, grid, _), conversions), (is_compiled, is_frozen) = planned, self._mode
         layer, op = node.layer, node.layer.op
+        if isinstance(op, ops.Pointwise):
+            table = self._uploaded(formula.table - formula.output.zero_point)
+            return Held(layer, first, table=table, is_tracked=node.state.follows_batches, mask=Mask.OUTPUT)
         if not op.accumulates:
             return Held(layer, first, is_active=node.owner.training, last_wins=formula.last_wins)
         has_gains, is_sum = isinstance(formula.gain, np.ndarray), ops.is_eltwise(op, "sum")
@@ -91,6 +94,10 @@ def _numbers(planned: Planned) -> list[float]:
         offset, folded_gain = offset + (0 if formula.bias is None else formula.bias.item() * gain), gain
     levels = offset, *formula.limits, gradient_limits(layer, formula)[0]
     numbers = [*OutputStage(gain, *(level - zero for level in levels))]
+    if isinstance(layer.op, ops.Pointwise):
+        source = planned.operands[0].format
+        limits = source.low - source.zero_point, source.high - source.zero_point
+        return [1 / formula.output.true_scale, *numbers[1:], *InputStage(source.true_scale, 1.0, *limits, 1.0)]
     for index in range(len(layer.inputs)):
         own = float(formula.gains[index]) if formula.gains and not isinstance(layer.op, ops.Pool) else 1.0
         conversion = _conversion(planned.conversions.get(index))

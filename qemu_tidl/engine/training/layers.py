@@ -68,8 +68,9 @@ class InputStage(NamedTuple):
 
     gain: Number
     conversion_gain: Number
-    conversion_low: Number
-    conversion_high: Number
+    low: Number
+    high: Number
+    """The limits of the conversion's output, or of a table's input."""
     slope: Number
     """Of a sum along this input."""
 
@@ -86,6 +87,7 @@ class Held(NamedTuple):
     """Where each position has its own."""
     bias: Tensor | None = None
     """For a layer without weights."""
+    table: Tensor | None = None
     converted: Sequence[int] = ()
     format: Format | None = None
     """Of its input, if that holds whole numbers."""
@@ -118,8 +120,10 @@ def run_layers(work: Work) -> tuple[list[Tensor], list[Tensor]]:
         stage, start = OutputStage(*numbers[held.first : held.first + 5]), held.first + 5
         if not inputs:
             return [work.inputs[held.layer.outputs[0]].to(work.dtype)]
+        stages = [InputStage(*numbers[at : at + 5]) for at in range(start, start + 5 * len(inputs), 5)]
+        if isinstance(op, ops.Pointwise):
+            return [_looked_up(op, held, stage, stages[0], inputs[0].float(), extremes).to(work.dtype)]
         if op.accumulates:
-            stages = [InputStage(*numbers[at : at + 5]) for at in range(start, start + 5 * len(inputs), 5)]
             return [_accumulating(held, encoded, stage, stages, inputs, extremes, work.dtype)]
         if isinstance(op, ops.Dropout):
             return [dropped(op, inputs[0])] if held.is_active else inputs
@@ -167,6 +171,17 @@ def _accumulating(
     return merged_average(pool, levels).to(dtype)
 
 
+def _looked_up(
+    op: ops.Pointwise, held: Held, stage: OutputStage, source: InputStage, x: Tensor, extremes: list[Tensor]
+) -> Tensor:
+    assert held.table is not None
+    ideal = op.function(x * source.gain, torch) * stage.gain
+    if held.is_tracked:
+        extremes += extremes_of(ideal.detach())
+    levels = held.table[(x.detach().clamp(source.low, source.high) - source.low).round().long()]
+    return straight_through(levels, ideal, 1.0, (stage.gradient_low, stage.high), held.mask)
+
+
 def _weighted(held: Held, encoded: Encoded, x: Tensor) -> Tensor:
     """The device's accumulators."""
     op = held.layer.op
@@ -201,7 +216,7 @@ def _sum(held: Held, offset: Number, stages: list[InputStage], inputs: list[Tens
 
 
 def _converted(x: Tensor, stage: InputStage) -> Tensor:
-    return scaled(x.detach(), stage.conversion_gain, 0.5).floor_().clamp_(stage.conversion_low, stage.conversion_high)
+    return scaled(x.detach(), stage.conversion_gain, 0.5).floor_().clamp_(stage.low, stage.high)
 
 
 def extremes_of(x: Tensor) -> tuple[Tensor, Tensor]:

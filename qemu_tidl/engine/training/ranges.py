@@ -85,6 +85,8 @@ def start_ranges(
             real = activate(
                 layer, own, live_sums[node](values[0]) if node in live_sums else float_sums(layer, own, values)
             )
+        elif layer.op.has_range:
+            (real,) = run_in_float(layer, own, values)
         else:
             return run_in_float(layer, own, values)
         if node in unset:

@@ -18,7 +18,7 @@ from qemu_tidl.targets.c7x.record import C7xRecord, Declared, Job, Options, Peak
 def derive(job: Job) -> C7xRecord:
     if job.declared.arrives and job.declared.bounds is None:
         return C7xRecord(job.declared, Formula(job.declared.arrives, ties_away=True))
-    if isinstance(job.op, ops.LeakyTable):
+    if isinstance(job.op, ops.Pointwise):
         return _table(job, job.op)
     if job.op.has_range:
         return replace(multiplier_path.derive(job), multiplies=True) if job.role.multiplies else shift_path.derive(job)
@@ -27,14 +27,14 @@ def derive(job: Job) -> C7xRecord:
     return C7xRecord(job.declared, Formula(job.inputs[0].format))
 
 
-def _table(job: Job, op: ops.LeakyTable) -> C7xRecord:
+def _table(job: Job, op: ops.Pointwise) -> C7xRecord:
     source, (scale,) = job.inputs[0].format, job.scales
     if job.role.multiplies:
         output = multiplier_path.output_format(job)
     else:
         _, output = shift_path.output_stage(job, scale * f32(1 << job.bits - 1))
     real = ((np.arange(source.low, source.high + 1) - source.zero_point).astype(f32) / scale).astype(np.float64)
-    levels = rounded_away(np.where(real < 0, real * op.slope, real) * output.inverse_scale + output.zero_point)
+    levels = rounded_away(op.function(real, np) * output.inverse_scale + output.zero_point)
     table = levels.clip(output.low, output.high).astype(f32)
     return C7xRecord(job.declared, Formula(output, table=table), multiplies=job.role.multiplies)
 

@@ -17,7 +17,7 @@ _TYPES: dict[type[ops.Op], str] = {
     ops.Gemm: "InnerProduct",
     ops.MatMul: "InnerProduct",
     ops.Scale: "BatchNorm",
-    ops.LeakyTable: "BatchNorm",
+    ops.Pointwise: "BatchNorm",
     ops.Pool: "Pooling",
     ops.GlobalPool: "Pooling",
     ops.Eltwise: "EltWise",
@@ -29,4 +29,4 @@ _TYPES: dict[type[ops.Op], str] = {
 
 def layer_type(op: ops.Op) -> str:
     """What stands between `TIDL_` and `Layer`."""
-    return _TYPES.get(type(op), type(op).__name__)
+    return next((_TYPES[kind] for kind in type(op).__mro__ if kind in _TYPES), type(op).__name__)

@@ -150,6 +150,9 @@ class Writer:
                 return self._node(
                     "Resize", [x.name, "", scales], result, **(_NEAREST if mode == "nearest" else _BILINEAR)
                 )
+            case ops.Pointwise():
+                kind, attributes = op.onnx_node()
+                return self._node(kind, names, result, **attributes)
             case ops.ArgMax():
                 return self._node("ArgMax", names, result, axis=1, keepdims=1)
         assert isinstance(op, ops.Flatten)

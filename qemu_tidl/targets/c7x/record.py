@@ -157,7 +157,7 @@ class Job:
             return self.rectifies or bool(bounds.low >= 0)
         if self.declared.arrives:
             return not self.declared.arrives.signed
-        inherits = not isinstance(self.op, ops.Weighted | ops.Input | ops.LeakyTable)
+        inherits = not isinstance(self.op, ops.Weighted | ops.Input | ops.Pointwise)
         return inherits and not any(operand.format.signed for operand in self.inputs)
 
 

@@ -33,7 +33,7 @@ def kind_of(op: ops.Op) -> str:
             return "other"
         case ops.Conv() | ops.Dense():
             return "conv"
-        case ops.LeakyTable():
+        case ops.Pointwise():
             return "table"
         case ops.Concat() | ops.Eltwise(kind="sum"):
             return "join"

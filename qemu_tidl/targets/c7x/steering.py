@@ -41,6 +41,8 @@ def arranged(job: Job, span: Span, ceiling: float) -> tuple[Job, Changes]:
     bounds = _multiplier_bounds(job, low, high) if job.role.multiplies else _shift_bounds(job, low, high, ceiling)
     if isinstance(job.op, ops.Input):
         bounds = _input_bounds(job, bounds)
+    elif isinstance(job.op, ops.Pointwise):
+        bounds = bounds._replace(clips=False)
     job = replace(job, declared=replace(job.declared, bounds=bounds))
     if not isinstance(job.op, ops.Weighted):
         return job, {}
@@ -80,7 +82,9 @@ def _usable(job: Job, span: Span) -> Span:
     if isinstance(job.op, ops.Concat) and job.role.multiplies and len({x.format for x in job.inputs}) == 1:
         span = job.inputs[0].format.span  # it takes that format over, so a narrower Clip would not hold
     low, high = min(span[0], 0.0), max(span[1], 0.0)
-    if not isinstance(job.op, ops.Weighted | ops.Input) and not any(x.format.signed for x in job.inputs):
+    if not isinstance(job.op, ops.Weighted | ops.Input | ops.Pointwise) and not any(
+        x.format.signed for x in job.inputs
+    ):
         low = 0.0
     return (low, high) if high - low >= least else (low, low + least)
 

@@ -68,7 +68,7 @@ def _wide_tensors(draft: Draft, graph: Graph, items: list[Item]) -> set[int]:
         bits = 16 if layer.outputs[0] in wide else 8
         is_demanded = bits == 16 and layer.outputs[0] not in named and not isinstance(layer.op, ops.Constant | ops.Copy)
         is_converted = is_demanded and (len(item.readers) > 1 or keeps_width(layer))
-        if is_converted or (bits == 16 and isinstance(layer.op, ops.Input | ops.LeakyTable)):
+        if is_converted or (bits == 16 and isinstance(layer.op, ops.Input | ops.Pointwise)):
             fix = "Name every 16-bit tensor in advanced_options:output_feature_16bit_names_list, and no input"
             raise item.unpredictable("this tensor, which a 16-bit layer needs at 16 bits,", fix)
         if isinstance(layer.op, ops.Deconv) and (

@@ -96,7 +96,7 @@ def _take_from_slices(item: Item) -> None:
     if item.range.clips:
         item.range = Range(*(min(max(end, low), high) for end in item.range[:2]))  # type: ignore[arg-type]
     else:
-        item.range = Range(low, high, clips=not item.has_activation and not isinstance(item.op, ops.LeakyTable))
+        item.range = Range(low, high, clips=not item.has_activation and not isinstance(item.op, ops.Pointwise))
 
 
 def _is_only_sliced(item: Item) -> bool:

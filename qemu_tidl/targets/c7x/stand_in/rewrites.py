@@ -51,7 +51,7 @@ def merge_quantizers(draft: Draft) -> None:
         if host.is_split:
             raise item.refusal("the compiler stops at a Q/DQ pair behind a Split", "Use one Slice for each part")
         assert item.range
-        keeps_activation = isinstance(host.op, Prelu | ops.LeakyTable)
+        keeps_activation = isinstance(host.op, Prelu | ops.Pointwise)
         host.range, host.rectifies = (
             item.range._replace(clips=not keeps_activation),
             not keeps_activation and bool(item.range.low >= 0),
