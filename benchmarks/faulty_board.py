@@ -153,7 +153,7 @@ def other_weights(site: Site) -> np.ndarray | None:
             formula = replace(formula, weight=site.rng.permuted(weight))
         formulas.append(formula)
     network = replace(site.program.network)
-    vars(network)["kernels"] = tuple(formulas)
+    vars(network)["formulas"] = tuple(formulas)
     return qt.Program(network).run_layer(site.layer, site.inputs)[0]
 
 

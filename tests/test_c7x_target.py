@@ -187,7 +187,7 @@ def test_a_drop_in_with_two_different_places_is_refused(tmp_path):
 def test_a_folder_is_read_without_torch(tmp_path):
     data = torch.randn(2, 3, 12, 12)
     qt.export(calibrated(every_layer(), data, C7x()), data, tmp_path)
-    code = "import sys; from qemu_tidl.targets.folder import read_network as read; read(sys.argv[1]).kernels"
+    code = "import sys; from qemu_tidl.targets.folder import read_network as read; read(sys.argv[1]).formulas"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules", tmp_path], check=True)
 
 

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 import onnx
 import pytest
-from hypothesis import declared, event
+from hypothesis import event, given
 from hypothesis import strategies as st
 
 import qemu_tidl as qt
@@ -63,28 +63,26 @@ def files():
     return files_of(NETWORK)
 
 
-@declared(st.sampled_from(["model.onnx", "model.onnx", "ranges.prototxt", "compile_options.json"]), BYTE_EDITS)
+@given(st.sampled_from(["model.onnx", "model.onnx", "ranges.prototxt", "compile_options.json"]), BYTE_EDITS)
 def test_damaged_bytes(files, name, edits):
     compile_and_use(files | {name: with_bytes(files[name], edits)})
 
 
-@declared(
+@given(
     st.dictionaries(st.sampled_from(KEYS), JSON | st.sampled_from([0, 1, 4, 16, "side,", "pool", "10_00"]), max_size=3)
 )
 def test_odd_options(files, options):
     compile_and_use(files | {"compile_options.json": json.dumps(OPTIONS | options).encode()})
 
 
-@declared(st.floats(width=32), st.floats(width=32), SETTINGS)
+@given(st.floats(width=32), st.floats(width=32), SETTINGS)
 def test_odd_ranges(files, low, high, setting):
     options = json.dumps(OPTIONS | {"advanced_options:quantization_scale_type": setting[1]}).encode()
     ranges = files["ranges.prototxt"].replace(b"-4 max: 4", f"{low} max: {high}".encode())
     compile_and_use(files | {"ranges.prototxt": ranges, "compile_options.json": options}, setting[0])
 
 
-@declared(
-    st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 4)), min_size=1, max_size=6), SETTINGS, st.booleans()
-)
+@given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 4)), min_size=1, max_size=6), SETTINGS, st.booleans())
 def test_any_chain_of_nodes(steps, setting, is_wide):
     nodes, names = [], ["x"]
     for (kind, inputs, attributes), back in steps:
@@ -96,7 +94,7 @@ def test_any_chain_of_nodes(steps, setting, is_wide):
         compile_and_use(files_of(nodes, options), setting[0])
 
 
-@declared(st.integers(0, len(NETWORK) - 1), st.integers(0, 4), st.sampled_from([*CONSTANTS, "", "x", "relu", "y"]))
+@given(st.integers(0, len(NETWORK) - 1), st.integers(0, 4), st.sampled_from([*CONSTANTS, "", "x", "relu", "y"]))
 def test_any_other_operand(files, index, slot, name):
     model = onnx_of(NETWORK)
     model.graph.initializer.extend(onnx_of([node("Sum", "wide,grouped,thrice,uneven", "y")]).graph.initializer)
@@ -110,7 +108,7 @@ def images(tmp_path_factory):
     return [image_of(qt.load(folder, soc=soc).network) for soc, folder in folders.items()]
 
 
-@declared(
+@given(
     st.integers(0, 1), st.lists(st.tuples(st.integers(0, 10), st.sampled_from(FIELDS), WORDS), min_size=1, max_size=3)
 )
 def test_damaged_net_files(images, choice, edits):
