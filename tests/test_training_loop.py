@@ -159,11 +159,11 @@ def test_a_checkpoint_resumes_to_the_same_bits(kind, target):
     its_optimizer = torch.optim.Adam(resumed.parameters())
     resumed.load_state_dict(saved_and_loaded(model.state_dict()))
     its_optimizer.load_state_dict(saved_and_loaded(optimizer.state_dict()))
-    assert torch.equal(outputs(resumed, frames), outputs(model, frames))
     for each, steps in (model, optimizer), (resumed, its_optimizer):
         torch.manual_seed(1)
         fit(each, 3, steps)
     assert same_state(model.state_dict(), resumed.state_dict())
+    assert torch.equal(outputs(resumed, frames), outputs(model, frames))
 
 
 def test_a_float_checkpoint_loads_before_or_after_prepare(target):

@@ -181,8 +181,9 @@ class Run:
         console.print(f"{title}: {self.task.metric_name} {self.task.metric(*counts):.2%}")
 
     def _save(self, step: int) -> None:
+        # On every rank, since each then chooses its scales anew, as it would on resuming.
+        state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
         if self.rank == 0:
-            state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
             checkpoints.save(self.path, state | {"step": step, "settings": self.settings})
 
     def export(self) -> None:

@@ -99,6 +99,12 @@ class LayerState(nn.Module):
                     )
                 setattr(self, name, stored)
 
+    def _save_to_state_dict(self, *args: Any) -> None:
+        """A resumed run starts with a new plan. On the CPU, where runs repeat to the bit, so must the one that saves."""
+        super()._save_to_state_dict(*args)
+        if self.range is not None and self.range.is_cpu:
+            self.revision += 1
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if self.range is None:
             return
