@@ -253,7 +253,7 @@ def test_a_step_reads_nothing_from_its_device_but_its_statistics(build, frozen, 
     qt.freeze(model, batch_norm=frozen, ranges=frozen)
     on_meta, reads = model.to("meta").train(), []
     # Every statistic reads as rising from left to right, which gives usable ranges and weights.
-    monkeypatch.setattr(readback, "_fetched", lambda flat: reads.append(1) or torch.linspace(1, 2, len(flat)))
+    monkeypatch.setattr(readback, "_fetched", lambda flat: reads.append(1) or torch.linspace(1, 1.05, len(flat)))
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)  # which knows no meta device
     monkeypatch.setattr("qemu_tidl.fixed.gradients._HALF", torch.empty((), device="meta"))  # a GPU takes the CPU's
     for _ in range(2):
@@ -261,3 +261,64 @@ def test_a_step_reads_nothing_from_its_device_but_its_statistics(build, frozen, 
         on_meta(data.to("meta")).sum().backward()
     assert len(reads) == 1
     assert all(parameter.grad.is_meta for parameter in on_meta.parameters())
+
+
+@main_targets
+def test_a_frozen_model_follows_buffers_that_change_in_place_or_are_swapped(target):
+    (model, data), (other, _) = calibrated(Branches(), target), calibrated(Branches(), target)
+    for each, share in (model, 0.2), (other, 0.6):
+        qt.prune(each, share, data)
+        qt.freeze(each.train())
+    theirs, own, expected = other.state_dict(), model.state_dict(), outputs(copy.deepcopy(model), data)
+    assert torch.equal(torch.func.functional_call(model, theirs, data), outputs(other, data))
+    assert torch.equal(model(data), expected)
+    for name, value in theirs.items():
+        own[name].data.copy_(value)
+    assert torch.equal(model(data), outputs(other, data))
+
+
+@main_targets
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m[0].weight[0, 0, 0, 0].fill_(-1.5),
+        lambda m: m[1].weight.mul_(0.02),
+        lambda m: m[1].weight[0].add_(1e-3),
+    ],
+)
+def test_a_held_plan_neither_clamps_weights_nor_outlives_their_scale(change, target):
+    in_float = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 1, bias=False))
+    in_float[1].weight.data[0] = 1e-4
+    model, data = calibrated(in_float, target)
+    qt.freeze(model, ranges=False)
+    model.train()(data)
+    with torch.no_grad():
+        change(model)
+    fresh = copy.deepcopy(model)(data)
+    assert (model(data) - fresh).norm() < 0.1 * fresh.norm()
+
+
+def test_a_weight_that_turns_nan_is_refused_before_it_spoils_a_buffer():
+    model, frames = fit(twins("prepared")[1], 3), batch()[0]
+    model.stem[0].weight.data[0, 0, 0, 0] = torch.nan
+    with pytest.raises(qt.TidlError, match=r"'stem.0' has a NaN"):
+        model(frames)
+    assert all(buffer.isfinite().all() for buffer in model.buffers())
+
+
+def test_changing_a_weight_before_the_backward_pass_is_an_error_as_in_float():
+    model, data = calibrated(Branches(), Eve())
+    qt.freeze(model)
+    loss = model.train()(data).sum()
+    with torch.no_grad():
+        model.stem[0].weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_live_layers_with_coarse_weights_get_a_plan_in_every_step(plans):
+    model, frames = twins("prepared", Eve(4))[1].train(), batch()[0]
+    plans.clear()
+    for _ in range(5):
+        model(frames)
+    assert len(plans) == 5

@@ -26,7 +26,8 @@ from qemu_tidl.targets.base import Operand, Parameters, Target
 Inputs = Mapping[int, FixedTensor]
 """By data id. Those that an input layer has yet to quantize hold real values."""
 
-_MOST_SIZES = 16
+_MOST_SIZES, _SIZES_IN_USE = 64, 2
+"""How many sizes keep their graph, and how many keep integers or a plan too, which are as large as the weights."""
 
 
 class DeviceModel:
@@ -120,7 +121,9 @@ class DeviceModel:
             self._trainer = None
             return None
         device = next(iter(inputs.values())).values.device
-        revisions = [(node.state.revision, node.owner.training) for node in self.nodes]
+        revisions = [
+            (node.state.revision, node.owner.training, *map(id, node.state._buffers.values())) for node in self.nodes
+        ]
         key = modes, revisions, arriving, device, compiled, torch.is_inference_mode_enabled()
         if not (self._trainer and self._trainer.key == key):
             self._exact, self._trainer = None, Trainer(self.target, self.graph, self.nodes, device, compiled, key)
@@ -150,8 +153,8 @@ class DeviceModel:
         )
 
     def release(self) -> None:
-        """Free the integers that it keeps."""
-        self._exact = None
+        """Free the integers and the plan that it keeps."""
+        self._exact = self._trainer = None
 
 
 def _parameters(nodes: Sequence[Node], device: torch.device, **options: bool) -> list[Parameters]:
@@ -172,10 +175,13 @@ class ModelsBySize:
 
     def get(self, version: object, sizes: Hashable, build: Callable[[], Any]) -> Any:
         """`version` is all else that the graph follows from. What `build` returns has a method `release`."""
-        if version != self._version or len(self._built) > _MOST_SIZES:
+        if version != self._version:
             self._built, self._version = {}, version
-        if sizes != (latest := next(reversed(self._built), None)):
-            if latest is not None:
-                self._built[latest].release()
+        if sizes != next(reversed(self._built), None):
             self._built[sizes] = self._built.pop(sizes, None) or build()
+            older = list(self._built)[:-_SIZES_IN_USE]
+            if older:
+                self._built[older[-1]].release()
+            if len(self._built) > _MOST_SIZES:
+                del self._built[older[0]]
         return self._built[sizes]

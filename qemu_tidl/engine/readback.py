@@ -1,4 +1,4 @@
-"""Bring values to the host, where scales are worked out in plain numbers."""
+"""Between the model's device and the host, where scales are worked out in plain numbers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+
+def uploaded(values: Any, device: torch.device, dtype: Any = np.float32) -> Tensor:
+    """Without waiting for the device."""
+    return torch.from_numpy(np.array(values, dtype, order="C")).to(device, non_blocking=True)
 
 
 def on_host(values: Sequence[Any]) -> list[Any]:

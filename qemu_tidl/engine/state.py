@@ -100,7 +100,7 @@ class LayerState(nn.Module):
                 setattr(self, name, stored)
 
     def _save_to_state_dict(self, *args: Any) -> None:
-        """A resumed run starts with a new plan. On the CPU, where runs repeat to the bit, so must the one that saves."""
+        """A resumed run starts with a new plan. On the CPU, where runs repeat to the bit, so must a run that saves."""
         super()._save_to_state_dict(*args)
         if self.range is not None and self.range.is_cpu:
             self.revision += 1

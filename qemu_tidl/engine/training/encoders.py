@@ -1,6 +1,7 @@
 """Round the parameters of all layers at once, on the grids of a plan that may be some steps old.
 
-This is `Grid.codes` for lists of tensors, with gradients. The tests hold the two to the same codes.
+This is `Grid.codes` for lists of tensors, with gradients. The tests hold the two to the same codes. Under a plan
+that is held, nothing is clamped: a weight that outgrows its grid is rounded a little too finely, until the next plan.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from qemu_tidl.engine.folding import Folded, Folding, picked, present
 from qemu_tidl.engine.node import Node
 from qemu_tidl.engine.planning import Measured, Planned
-from qemu_tidl.engine.readback import on_host
+from qemu_tidl.engine.readback import on_host, uploaded
 from qemu_tidl.engine.source import Norm, Transform
 from qemu_tidl.engine.training.layers import Encoded, Scaling, through_affines
 from qemu_tidl.engine.training.links import Gradients, joined, linked, times
@@ -36,13 +37,13 @@ class _Encoder:
         self._slopes: dict[int, tuple[Tensor, Tensor]] = {}
         # A product takes the layout of its first factor, so these ones lay a weight out as the activations are,
         # and its gradient as the parameter is. A convolution would otherwise copy it twice, and autograd once more.
-        self._ones = [self._filled(shape, torch.contiguous_format) for shape in folding.shapes]
+        self._as_parameter = [self._filled(shape, torch.contiguous_format) for shape in folding.shapes]
         self._channels_last = [
             self._filled(shape, torch.channels_last) if _has_layout(node) else None
             for node, shape in zip(self.nodes, folding.shapes, strict=True)
         ]
         self._gains = [
-            x if gains is None else gains.float() for x, gains in zip(self._ones, folding.gains, strict=True)
+            x if gains is None else gains.float() for x, gains in zip(self._as_parameter, folding.gains, strict=True)
         ]
 
     def _filled(self, shape: Sequence[int], layout: torch.memory_format) -> Tensor:
@@ -65,15 +66,12 @@ class _Encoder:
         for (start, stop), column in zip(self._bounds, columns, strict=True):
             for row, values in zip(table, column, strict=True):
                 row[start:stop] = values
-        return self._uploaded(table)
-
-    def _uploaded(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self.folding.device, non_blocking=True)
+        return uploaded(table, self.folding.device)
 
     def _hold_slopes(self, plan: Sequence[Planned], measured: Sequence[Measured]) -> None:
         for index, (planned, (statistics, _)) in enumerate(zip(plan, measured, strict=True)):
             if statistics.slope is not None:
-                exact, then = self._uploaded(np.array([planned.plan.formula.slope, statistics.slope], np.float32))
+                exact, then = uploaded([planned.plan.formula.slope, statistics.slope], self.folding.device)
                 self._slopes[index] = exact, then
 
     def _slope(self, index: int) -> Tensor | None:
@@ -88,9 +86,13 @@ class _Encoder:
 class LiveEncoder(_Encoder):
     """For layers whose BatchNorm normalizes by the batch. Their weights stay in the float layer's own units.
 
-    The fold only decides each channel's grid here, so it is held with the plan. Nothing is clamped: a weight that
-    outgrows its grid is rounded a little too finely, until the next plan.
+    The fold only decides each channel's grid here, so it is held with the plan.
     """
+
+    def read(self) -> list[Tensor]:
+        """The start of a step. It returns the tensors whose size the plan depends on."""
+        self._own, self._chains = self.folding.own_weights(), self._scalings()
+        return [*self._own, *(chain[-1].weight for chain in self._chains)]
 
     def parameters(self) -> list[Parameters]:
         self._folded = self.folding.fold()
@@ -112,7 +114,7 @@ class LiveEncoder(_Encoder):
             if isinstance(node.layer.op, ops.Scale):
                 weight = measured[index].statistics.lowest
                 error = grid.codes(weight) * formula.gain - weight * step * levels
-                errors[index] = per_channel(self._uploaded(error.astype(np.float32)))
+                errors[index] = per_channel(uploaded(error, self.folding.device))
         table, gain = self._table(columns), self.folding.output_gain
         self._factors, self._scales, self._codes = map(self.folding.along_weights, table[:3])
         self._levels = [*(table[3] if gain is None else table[3] * gain).split(self.folding.sizes)] * 2
@@ -121,8 +123,9 @@ class LiveEncoder(_Encoder):
         self._errors = errors
         self._hold_slopes(plan, measured)
 
-    def encode(self) -> list[Encoded]:
-        own, chains, count = self.folding.own_weights(), self._scalings(), len(self.nodes)
+    def encode(self, is_fresh: bool) -> list[Encoded]:
+        own, chains, count = self._own, self._chains, len(self.nodes)
+        del self._own, self._chains
         ends = [*(chain[-1].weight for chain in chains), *(chain[-1].bias for chain in chains)]
         with torch.no_grad():
             weights = self.folding.weights(own, self._factors)
@@ -158,7 +161,7 @@ class LiveEncoder(_Encoder):
                 op, linear(op, x, own * gains, None if bias is None else bias.float()), chain, track=False
             )
 
-        parts = zip(self.nodes, self.folding.own_weights(), self._gains, self._scalings(), strict=True)
+        parts = zip(self.nodes, self._own, self._gains, self._chains, strict=True)
         return {each[0]: partial(sums, *each) for each in parts}
 
     def _scalings(self) -> list[list[Scaling]]:
@@ -184,8 +187,8 @@ class FoldedEncoder(_Encoder):
         # The gain in a convolution's gradient costs a pass over its weights this way, and not one over its outputs.
         self._gain_in_weight = [isinstance(node.layer.op, ops.Conv) and not compiled for node in self.nodes]
 
-    def fold(self) -> list[Tensor]:
-        """The start of a step. It returns the layers' own weights."""
+    def read(self) -> list[Tensor]:
+        """The start of a step. It returns the tensors whose size the plan depends on."""
         self._are_used = [False] * len(self.nodes)
         self._own, self._folded = (
             self.folding.own_weights(),
@@ -193,7 +196,7 @@ class FoldedEncoder(_Encoder):
         )
         with torch.no_grad():
             self._weights = self.folding.weights(self._own, self.folding.along_weights(self._folded.factor))
-        return self._own
+        return self._weights
 
     def parameters(self) -> list[Parameters]:
         return self.folding.parameters(self._folded, self._weights)
@@ -214,19 +217,23 @@ class FoldedEncoder(_Encoder):
         self.gains = table[2].view(-1, 1, 1).split(self.folding.sizes)
         """Each layer's output gain per channel."""
         self._exact_bias, self._bias_then, self._units, self._per_weight, self._per_bias = table[3:]
-        self._faint = {i: self._uploaded(grid.faint) for i, grid in enumerate(self._grids) if grid.faint is not None}
+        self._faint = {
+            i: uploaded(grid.faint, self.folding.device, bool)
+            for i, grid in enumerate(self._grids)
+            if grid.faint is not None
+        }
         self._hold_slopes(plan, measured)
 
-    def encode(self) -> list[Encoded]:
+    def encode(self, is_fresh: bool) -> list[Encoded]:
         own, folded, codes, count = self._own, self._folded, self._weights, len(self.nodes)
         del self._own, self._folded, self._weights
         with torch.no_grad():
-            codes = self._laid_out(self._rounded_(codes))
+            codes = self._laid_out(self._rounded_(codes, is_fresh))
             weights = torch._foreach_mul(codes, self._weight_gains) if any(self._gain_in_weight) else codes
             bias = torch.addcmul(self._exact_bias, folded.bias - self._bias_then, self._units)
         are_wanted = [any(getattr(x, "requires_grad", False) for x in node.source.state()) for node in self.nodes]
         rule = partial(self._gradients, own, folded, self._per_weight, self._per_bias, self._are_used)
-        values = linked([*weights, *bias.split(self.folding.sizes)], are_wanted * 2, [*folded, *own], rule)
+        values = linked([*weights, *bias.split(self.folding.sizes)], are_wanted * 2, [*folded, *own], rule, own)
         return [
             Encoded(
                 values[i],
@@ -237,14 +244,18 @@ class FoldedEncoder(_Encoder):
             for i, in_weight in enumerate(self._gain_in_weight)
         ]
 
-    def _rounded_(self, weights: list[Tensor]) -> list[Tensor]:
+    def _rounded_(self, weights: list[Tensor], is_fresh: bool) -> list[Tensor]:
         grids: Sequence[Grid] = self._grids
         if any(grid.factor != 1 for grid in grids):
             torch._foreach_mul_(weights, [grid.factor for grid in grids])
         weights = [
-            x if grid.peak is None else grid.stretched_(x.contiguous()) for x, grid in zip(weights, grids, strict=True)
+            x if grid.peak is None or not is_fresh else grid.stretched_(x.contiguous())
+            for x, grid in zip(weights, grids, strict=True)
         ]
         torch._foreach_mul_(weights, self._scales)
+        if not is_fresh:
+            torch._foreach_round_(weights)
+            return weights
         for round_add in {grid.round_add for grid in grids}:
             _round_([x for x, grid in zip(weights, grids, strict=True) if grid.round_add == round_add], round_add)
         torch._foreach_clamp_min_(weights, [grid.low for grid in grids])

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qemu_tidl.engine.node import Node
 from qemu_tidl.engine.planning import Plan, Planned
+from qemu_tidl.engine.readback import uploaded
 from qemu_tidl.engine.training.layers import Held, InputStage, OutputStage
 from qemu_tidl.fixed.gradients import Mask
 from qemu_tidl.fixed.sums import FLOAT32_EXACT
@@ -53,13 +54,13 @@ class HeldPlan:
         for node, planned in zip(nodes, plan, strict=True):
             self.layers.append(self._held(planned, gains.get(node), len(numbers)))
             numbers += _numbers(planned)
-        self.numbers = self._uploaded(numbers) if mode.is_compiled else numbers
+        self.numbers = uploaded(numbers, self._device) if mode.is_compiled else numbers
 
     def _held(self, planned: Planned, gain: Tensor | None, first: int) -> Held:
         (node, operands, (formula, grid, _), conversions), (is_compiled, is_frozen) = planned, self._mode
         layer, op = node.layer, node.layer.op
         if isinstance(op, ops.Pointwise):
-            table = self._uploaded(formula.table - formula.output.zero_point)
+            table = uploaded(formula.table - formula.output.zero_point, self._device)
             return Held(layer, first, table=table, is_tracked=node.state.follows_batches, mask=Mask.OUTPUT)
         if not op.accumulates:
             return Held(layer, first, is_active=node.owner.training, last_wins=formula.last_wins)
@@ -73,17 +74,14 @@ class HeldPlan:
             self._graph.producers[layer.outputs[0]],
             first,
             gain=None if gain is None or not has_gains else gain.view(-1) if isinstance(op, ops.Dense) else gain,
-            input_gain=self._uploaded(formula.gains[0]) if isinstance(op, ops.Pool) else None,
-            bias=None if bias is None else self._uploaded(bias if bias.ndim == 3 else bias.reshape(-1, 1, 1)),
+            input_gain=uploaded(formula.gains[0], self._device) if isinstance(op, ops.Pool) else None,
+            bias=None if bias is None else uploaded(bias if bias.ndim == 3 else bias.reshape(-1, 1, 1), self._device),
             converted=tuple(range(len(operands)) if is_compiled and len(operands) > 1 else conversions),
             format=operands[0].format if self.is_whole[layer.inputs[0]] and not is_compiled else None,
             is_wide=is_frozen and (has_gains or is_sum) and (is_compiled or not _fits_float32(planned)),
             is_tracked=node.state.follows_batches,
             mask=Mask.NONE if node.state.range is None else Mask.OUTPUT if is_kept else Mask.BYTES,
         )
-
-    def _uploaded(self, values: Any) -> Tensor:
-        return torch.from_numpy(np.array(values, np.float32)).to(self._device, non_blocking=True)
 
 
 def _numbers(planned: Planned) -> list[float]:

@@ -17,7 +17,8 @@ Rule = Callable[[Gradients], Gradients]
 class _Linked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: tuple[Any, ...], *sources: Tensor) -> tuple[Tensor, ...]:
-        values, are_wanted, ctx.rule = settings
+        values, are_wanted, ctx.rule, read_later = settings
+        ctx.save_for_backward(*read_later)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(value for value, is_wanted in zip(values, are_wanted, strict=True) if not is_wanted)
@@ -26,15 +27,25 @@ class _Linked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors  # autograd then checks that nothing has changed them
         return None, *ctx.rule(gradients)
 
 
 def linked(
-    values: Sequence[Tensor], are_wanted: Sequence[bool], sources: Sequence[Tensor], rule: Rule
+    values: Sequence[Tensor],
+    are_wanted: Sequence[bool],
+    sources: Sequence[Tensor],
+    rule: Rule,
+    read_later: Sequence[Tensor] = (),
 ) -> Sequence[Tensor]:
-    """The values as they are. Those that are wanted take gradients, and `rule` passes them on to the sources."""
+    """The values as they are. Those that are wanted take gradients, and `rule` passes them on to the sources.
+
+    `read_later` are the tensors that the rule reads.
+    """
     return (
-        _Linked.apply((values, are_wanted, rule), *sources) if torch.is_grad_enabled() and any(are_wanted) else values
+        _Linked.apply((values, are_wanted, rule, read_later), *sources)
+        if torch.is_grad_enabled() and any(are_wanted)
+        else values
     )
 
 

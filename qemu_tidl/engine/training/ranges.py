@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qemu_tidl.engine.fixed_tensor import FixedTensor
 from qemu_tidl.engine.node import Node
-from qemu_tidl.engine.readback import on_host
+from qemu_tidl.engine.readback import on_host, uploaded
 from qemu_tidl.engine.training.encoders import LiveEncoder
 from qemu_tidl.engine.training.layers import extremes_of
 from qemu_tidl.fixed.sums import centred
@@ -29,13 +29,13 @@ class RangeTracker:
         for node in nodes:
             (floor, cap), rates = node.layer.activation.bounds, (_GROWTH, _DECAY) if node.layer.inputs else (1.0, 0.0)
             columns += [(-1, -cap, -floor, -rates[0], -rates[1]), (1, floor, cap, *rates)]
-        table = torch.from_numpy(np.array(columns, np.float32).reshape(-1, 5).T.copy()).to(device, non_blocking=True)
+        table = uploaded(np.reshape(columns, (-1, 5)).T, device)
         self._signs, self._least, self._most, self._growth, self._decay = table
 
     def units(self, steps: Sequence[float]) -> Tensor:
         """What turns each layer's extremes into ends of its range, given the real value of one of its levels."""
         clips = torch.stack([node.state.clip for node in self.nodes])
-        signed = torch.from_numpy(np.outer(steps, [-1, 1]).astype(np.float32)).to(clips.device, non_blocking=True)
+        signed = uploaded(np.outer(steps, [-1, 1]), clips.device)
         return (signed * clips[:, None]).flatten()
 
     def follow(self, extremes: list[Tensor], units: Tensor, ranges: Tensor) -> None:

@@ -1,6 +1,6 @@
 """The host's part of a training step: it decides when to plan again, and hands the layers their numbers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +10,13 @@ from torch import Tensor
 from qemu_tidl.engine.fixed_tensor import FixedTensor, refuse_non_finite
 from qemu_tidl.engine.folding import Folding
 from qemu_tidl.engine.node import Node
-from qemu_tidl.engine.planning import Plan, measure, plan_graph
-from qemu_tidl.engine.readback import LaggingReadback, on_host
+from qemu_tidl.engine.planning import Measured, Plan, measure, plan_graph
+from qemu_tidl.engine.readback import LaggingReadback
+from qemu_tidl.engine.snapshot import Snapshot
+from qemu_tidl.engine.state import ADJUSTMENTS
 from qemu_tidl.engine.training.encoders import FoldedEncoder, LiveEncoder
 from qemu_tidl.engine.training.held_plan import HeldPlan, Mode
-from qemu_tidl.engine.training.layers import Encoded, Work, extremes_of
+from qemu_tidl.engine.training.layers import Work, extremes_of
 from qemu_tidl.engine.training.ranges import RangeTracker, start_ranges, unset_nodes
 from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.format import Format
@@ -26,8 +28,11 @@ from qemu_tidl.targets.base import Parameters, Target
 
 _MOST_STEPS = 32
 """How long a plan is held at most."""
-_OUTGROWN = 1.1
-"""It is dropped sooner once a range or a layer's largest weight has grown by this factor."""
+_DRIFT = 1.1
+"""It is dropped sooner once a range has grown, or the norm of a layer's weights has changed, by this factor."""
+_FINE_ENOUGH = 254
+"""A live layer whose weights have fewer than 8 bits needs a plan in every step. Its running mean would otherwise take
+in the rounding errors of one plan, which `eval()` does not share."""
 
 
 class Step(NamedTuple):
@@ -38,56 +43,53 @@ class Step(NamedTuple):
 
 
 class Trainer:
-    """It serves while no module changes its mode and no state is replaced, which its `key` tells."""
+    """It serves while no module changes its mode and no buffer is replaced, which its `key` tells."""
 
     def __init__(
         self, target: Target, graph: Graph, nodes: Sequence[Node], device: torch.device, compiled: bool, key: object
     ) -> None:
         self.target, self.graph, self.nodes, self.device, self.key = target, graph, nodes, device, key
-        self._age, self._readback = _MOST_STEPS, LaggingReadback()
         self._inputs = [node for node in nodes if not node.layer.inputs]
         self._quantized = [node for node in self._inputs if node.state.range is not None]
         tracked = [node for node in nodes if node.state.follows_batches]
         self._tracker = RangeTracker(sorted(tracked, key=lambda node: bool(node.layer.inputs)), device)
         weighted = [node for node in nodes if isinstance(node.layer.op, ops.Weighted)]
-        self._live_nodes = [node for node in weighted if node.source.is_live]
-        self._folded_nodes = [node for node in weighted if not node.source.is_live]
-        for node in self._live_nodes:
+        self._groups = {is_live: [x for x in weighted if x.source.is_live == is_live] for is_live in (True, False)}
+        for node in self._groups[True]:
             if node.state.bias_shift is not None:  # the running mean takes that correction over
                 node.state.bias_shift.zero_()
-        self._mode = Mode(compiled, is_frozen=not (tracked or self._live_nodes))
-        self._live, self._folded = self._encoder(self._live_nodes, True), self._encoder(self._folded_nodes, False)
-        self._position = {node: index for index, node in enumerate(nodes)}
-        self._given: dict[int, Format] = {}
+        self._mode = Mode(compiled, is_frozen=not (tracked or self._groups[True]))
+        # Nothing moves in a frozen model but its parameters, and on the CPU it costs no wait to follow those exactly.
+        self._always_plans = self._mode.is_frozen and device.type == "cpu"
+        self._buffers = [buffer for node in nodes for buffer in node.state._buffers.values()]  # the key has their ids
+        self._adjustments = [getattr(node.state, name) for node in weighted for name in ADJUSTMENTS]
+        self._snapshot: Snapshot | None = None
+        self._is_coarse = False
         self._plan: Plan = ()
-        self._outgrown = np.zeros(0)
-
-    def _encoder(self, nodes: Sequence[Node], is_live: bool) -> Any:
-        if not nodes:
-            return None
-        folding = Folding(nodes, self.device, equalized=True, corrected=True, drop_dead=self.target.drops_dead_channels)
-        return LiveEncoder(folding) if is_live else FoldedEncoder(folding, self._mode.is_compiled)
+        self._given: dict[int, Format] = {}
+        self._steps, self._readback, self._bounds = 0, LaggingReadback(), np.zeros((2, 0))
 
     def begin(self, inputs: Mapping[int, FixedTensor]) -> Step:
         if not self._mode.is_frozen:
-            _refuse_recomputation((self._live_nodes or self._tracker.nodes)[0].layer.name)
+            _refuse_recomputation((self._groups[True] or self._tracker.nodes)[0].layer.name)
         in_autocast = torch.is_autocast_enabled(self.device.type)
         with without_autocast(self.device):
-            own = self._folded.fold() if self._folded else []
+            is_due = self._steps % _MOST_STEPS == 0 or bool(
+                self._snapshot and not self._snapshot.matches(self._adjustments)
+            )
+            if is_due:
+                self._read_adjustments()
+            watched = [x for encoder in self._encoders for x in encoder.read()]
             with torch.no_grad():
-                extremes = [
-                    end for node in self._quantized for end in extremes_of(inputs[node.layer.outputs[0]].values)
-                ]
-                ranges = self._keep_plan_fit(inputs, extremes, own)
-            encoded: list[Encoded | None] = [None] * len(self.nodes)
-            for encoder in filter(None, (self._live, self._folded)):
-                for node, each in zip(encoder.nodes, encoder.encode(), strict=True):
-                    encoded[self._position[node]] = each
+                extremes = {node: extremes_of(inputs[node.layer.outputs[0]].values) for node in self._quantized}
+                earlier, ends = self._plan, [end for pair in extremes.values() for end in pair]
+                ranges = self._keep_plan_fit(inputs, ends, watched, is_due)
+            del watched
+            encoded = self._by_node(lambda encoder: encoder.encode(self._plan is not earlier), None)
             entering = {node.layer.outputs[0]: self._entering(node, inputs) for node in self._inputs}
+        self._steps += 1
         dtype = torch.bfloat16 if in_autocast and self._held.fits_bfloat16 else torch.float32
-        tracked = [
-            end for i, x in enumerate(self._quantized) if x.state.follows_batches for end in extremes[2 * i : 2 * i + 2]
-        ]
+        tracked = [end for node, ends in extremes.items() if node.state.follows_batches for end in ends]
         return Step(Work(self.graph, entering, self._held.layers, encoded, self._held.numbers, dtype), ranges, tracked)
 
     def end(self, step: Step, outputs: list[Tensor], extremes: list[Tensor]) -> list[tuple[Tensor, Format, bool]]:
@@ -102,66 +104,67 @@ class Trainer:
         ]
 
     def _entering(self, node: Node, inputs: Mapping[int, FixedTensor]) -> Tensor:
-        values, formula = inputs[node.layer.outputs[0]].values, self._plan[self._position[node]].plan.formula
-        if node.state.range is not None:
-            values = quantize_input(values, formula)
-        return (
-            values
-            if values.dtype == torch.bfloat16 and not formula.output.zero_point
-            else centred(values, formula.output)
-        )
+        values, formula = inputs[node.layer.outputs[0]].values, self._plan[self.nodes.index(node)].plan.formula
+        values = values if node.state.range is None else quantize_input(values, formula)
+        is_ready = values.dtype == torch.bfloat16 and not formula.output.zero_point
+        return values if is_ready else centred(values, formula.output)
 
-    def _keep_plan_fit(self, inputs: Mapping[int, FixedTensor], extremes: list[Tensor], own: list[Tensor]) -> Tensor:
+    def _read_adjustments(self) -> None:
+        options = {"equalized": True, "corrected": True, "drop_dead": self.target.drops_dead_channels}
+        live, folded = (Folding(nodes, self.device, **options) if nodes else None for nodes in self._groups.values())
+        self._live = LiveEncoder(live) if live else None
+        self._folded = FoldedEncoder(folded, self._mode.is_compiled) if folded else None
+        self._encoders = [encoder for encoder in (self._live, self._folded) if encoder]
+        self._snapshot = Snapshot(self._adjustments) if self._always_plans else None
+
+    def _by_node(self, results: Callable[[Any], Sequence[Any]], default: Any) -> list[Any]:
+        """What the encoders give for their nodes, in the order of all nodes."""
+        found = {node: x for each in self._encoders for node, x in zip(each.nodes, results(each), strict=True)}
+        return [found.get(node, default) for node in self.nodes]
+
+    def _keep_plan_fit(
+        self, inputs: Mapping[int, FixedTensor], extremes: list[Tensor], watched: list[Tensor], is_due: bool
+    ) -> Tensor:
         """Plan again if it is time to. Returns the tracked ranges."""
+        norms = torch._foreach_norm(watched) if watched and not self._always_plans else ()
+        singles = [x[None] for x in (*extremes, *norms)]
+        flat = self._with_ranges(singles)
+        ends, sizes, ranges = np.split(self._readback(flat), [len(extremes), len(singles)])
+        for node, pair in zip(self._quantized, ends.reshape(-1, 2), strict=True):
+            refuse_non_finite(node.layer.name, pair)
         given = {i: inputs[i].format for node in self._inputs if node.state.range is None for i in node.layer.outputs}
-        # Nothing moves in a frozen model but its parameters, and on the CPU it costs no wait to follow those exactly.
-        is_exact = self._mode.is_frozen and self.device.type == "cpu"
-        is_due = is_exact or self._age >= _MOST_STEPS or _formats_differ(given, self._given)
-        singles = extremes if is_exact or not own else [*extremes, *torch._foreach_max(own)]
-        watched, count = self._watched(singles), len(extremes)
-        seen = self._readback(watched)
-        for index, node in enumerate(self._quantized):
-            refuse_non_finite(node.layer.name, seen[2 * index : 2 * index + 2])
-        if is_due or not (_reaches(seen[count:], len(singles) - count) <= self._outgrown).all():
+        is_due |= self._always_plans or self._is_coarse or _formats_differ(given, self._given)
+        now = np.concatenate([sizes, abs(ranges).reshape(-1, 2).max(1)])
+        if is_due or not ((self._bounds[0] <= now) & (now <= self._bounds[1])).all():
+            parameters = self._by_node(lambda encoder: encoder.parameters(), Parameters())
             if not self._plan and (unset := unset_nodes(self.nodes)):
-                start_ranges(self.graph, self.nodes, self._parameters(), self._live, inputs, unset)
-                watched = self._watched(singles)
-            self._make_plan(inputs, given)
-            self._outgrown = _reaches(on_host([watched])[0][count:], len(singles) - count) * _OUTGROWN
-        self._age += 1
-        return watched[len(singles) :]
+                start_ranges(self.graph, self.nodes, parameters, self._live, inputs, unset)
+                flat = self._with_ranges(singles)
+            measured = dict(zip(self.nodes, measure(self.nodes, parameters), strict=True))
+            self._make_plan(measured, inputs, given)
+            reaches = np.array([max(map(abs, measured[node].range or ())) for node in self._tracker.nodes])
+            self._bounds = np.block([[sizes / _DRIFT, 0 * reaches], [sizes * _DRIFT, reaches * _DRIFT]])
+        return flat[len(singles) :]
 
-    def _watched(self, singles: list[Tensor]) -> Tensor:
-        parts = [x[None] for x in singles] + [node.state._buffers["range"] for node in self._tracker.nodes]
-        return torch.cat(parts) if parts else torch.empty(0, device=self.device)  # type: ignore[arg-type]
+    def _with_ranges(self, singles: list[Tensor]) -> Tensor:
+        parts: list[Any] = singles + [node.state._buffers["range"] for node in self._tracker.nodes]
+        return torch.cat(parts) if parts else torch.empty(0, device=self.device)
 
-    def _parameters(self) -> list[Parameters]:
-        parameters = [Parameters()] * len(self.nodes)
-        for encoder in filter(None, (self._live, self._folded)):
-            for node, own in zip(encoder.nodes, encoder.parameters(), strict=True):
-                parameters[self._position[node]] = own
-        return parameters
-
-    def _make_plan(self, inputs: Mapping[int, FixedTensor], given: dict[int, Format]) -> None:
-        measured = measure(self.nodes, self._parameters())
-        self._plan = plan_graph(self.target, self.graph, self.nodes, measured, given)
-        self._given, self._age = given, 0
-        for encoder in filter(None, (self._live, self._folded)):
-            positions = [self._position[node] for node in encoder.nodes]
-            encoder.hold([self._plan[i] for i in positions], [measured[i] for i in positions])
-        gains = dict(zip(self._folded_nodes, self._folded.gains, strict=True)) if self._folded else {}
+    def _make_plan(
+        self, measured: dict[Node, Measured], inputs: Mapping[int, FixedTensor], given: dict[int, Format]
+    ) -> None:
+        self._plan = plan_graph(self.target, self.graph, self.nodes, list(measured.values()), given)
+        self._given, planned = given, dict(zip(self.nodes, self._plan, strict=True))
+        grids = [grid for node in self._groups[True] if (grid := planned[node].plan.grid)]
+        self._is_coarse = any(grid.high - grid.low < _FINE_ENOUGH for grid in grids)
+        for encoder in self._encoders:
+            encoder.hold([planned[node] for node in encoder.nodes], [measured[node] for node in encoder.nodes])
+        gains = dict(zip(self._folded.nodes, self._folded.gains, strict=True)) if self._folded else {}
         are_whole = {data_id: x.whole for data_id, x in inputs.items()}
         self._held = HeldPlan(self.graph, self.nodes, self._plan, gains, are_whole, self.device, self._mode)
         if tracked := self._tracker.nodes:
-            formats = [self._held.formats[node.layer.outputs[0]] for node in tracked]
-            self._units = self._tracker.units(
-                [x.true_scale if node.layer.inputs else 1.0 for node, x in zip(tracked, formats, strict=True)]
-            )
-
-
-def _reaches(watched: np.ndarray, weights: int) -> np.ndarray:
-    """Each largest weight's magnitude, then each range's longer end."""
-    return np.concatenate([abs(watched[:weights]), abs(watched[weights:]).reshape(-1, 2).max(1)])
+            steps = [planned[node].plan.formula.output.true_scale if node.layer.inputs else 1.0 for node in tracked]
+            self._units = self._tracker.units(steps)
 
 
 def _formats_differ(first: Mapping[int, Format], second: Mapping[int, Format]) -> bool:
