@@ -22,8 +22,8 @@ class Mask(Enum):
 
     OUTPUT = auto()
     """From the output, which costs no memory if the next layer keeps it anyway."""
-    BYTES = auto()
-    """From an int8 copy of it, for when nothing else keeps it."""
+    COPY = auto()
+    """From a copy of it in small integers, for when nothing else keeps it."""
     NONE = auto()
     """Not at all, for a layer that cannot saturate."""
 
@@ -32,9 +32,14 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: tuple[Any, ...], *sources: Tensor) -> Tensor:
         value, ctx.slopes, ctx.limits, mask = settings
-        if mask is not Mask.NONE:
-            fits = mask is Mask.BYTES and ctx.limits[0] >= -128 and ctx.limits[1] <= 127
-            ctx.save_for_backward(value.to(torch.int8) if fits else value)
+        if (
+            mask is Mask.COPY
+            and value.dtype == torch.float32
+            and (reach := max(~int(ctx.limits[0]), ctx.limits[1])) < 1 << 15
+        ):
+            ctx.save_for_backward(value.to(torch.int8 if reach < 128 else torch.int16))
+        elif mask is not Mask.NONE:
+            ctx.save_for_backward(value)
         return value
 
     @staticmethod

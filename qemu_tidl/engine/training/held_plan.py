@@ -80,7 +80,7 @@ class HeldPlan:
             format=operands[0].format if self.is_whole[layer.inputs[0]] and not is_compiled else None,
             is_wide=is_frozen and (has_gains or is_sum) and (is_compiled or not _fits_float32(planned)),
             is_tracked=node.state.follows_batches,
-            mask=Mask.NONE if node.state.range is None else Mask.OUTPUT if is_kept else Mask.BYTES,
+            mask=Mask.NONE if node.state.range is None else Mask.OUTPUT if is_kept else Mask.COPY,
         )
 
 
