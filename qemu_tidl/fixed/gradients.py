@@ -53,6 +53,20 @@ class _StraightThrough(torch.autograd.Function):
         return None, *others, gradient
 
 
+class _Masked(torch.autograd.Function):
+    """For the compiler. It would store a mask that is spelled with comparisons, which takes twice as long on a CPU."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, value: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        ctx.save_for_backward(value, low, high)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        value, low, high = ctx.saved_tensors
+        return gradient * torch.minimum(value - low, high - value).clamp(0, 1), None, None, None
+
+
 def straight_through(
     value: Tensor, source: Tensor | None, slope: Number = 1.0, limits: Any = None, mask: Mask = Mask.NONE
 ) -> Tensor:
@@ -72,9 +86,9 @@ def straight_through_sum(
     if not torch.compiler.is_compiling():
         return _StraightThrough.apply((value.detach(), slopes, limits, mask), *sources)
     zero: Any = sum((source - source.detach()) * slope for source, slope in zip(sources, slopes, strict=True))
-    if mask is not Mask.NONE:
-        zero = torch.where((value > limits[0]) & (value < limits[1]), zero, 0)
-    return value + zero.to(value.dtype)
+    if mask is Mask.NONE:
+        return value + zero.to(value.dtype)
+    return _Masked.apply(zero, value, *limits)
 
 
 def scaled(values: Tensor, gain: Number, offset: Number, out: Tensor | None = None) -> Tensor:

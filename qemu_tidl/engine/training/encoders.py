@@ -31,8 +31,8 @@ _FINE = 2.0**20
 
 
 class _Encoder:
-    def __init__(self, folding: Folding) -> None:
-        self.folding, self.nodes = folding, folding.nodes
+    def __init__(self, folding: Folding, compiled: bool) -> None:
+        self.folding, self.nodes, self._compiled = folding, folding.nodes, compiled
         self._bounds = list(pairwise(accumulate(folding.sizes, initial=0)))
         self._slopes: dict[int, tuple[Tensor, Tensor]] = {}
         # A product takes the layout of its first factor, so these ones lay a weight out as the activations are,
@@ -58,6 +58,8 @@ class _Encoder:
             copies = torch._foreach_mul(picked(self._channels_last, indices), picked(weights, indices))
             for index, copy in zip(indices, copies, strict=True):
                 weights[index] = copy
+        if self._compiled:  # where both layouts are the same, the compiler goes by the strides
+            return [x.to(memory_format=torch.channels_last) if x.dim() == 4 else x for x in weights]
         return weights
 
     def _table(self, columns: Sequence[Sequence[Any]]) -> Tensor:
@@ -183,7 +185,7 @@ class FoldedEncoder(_Encoder):
     """
 
     def __init__(self, folding: Folding, compiled: bool) -> None:
-        super().__init__(folding)
+        super().__init__(folding, compiled)
         # The gain in a convolution's gradient costs a pass over its weights this way, and not one over its outputs.
         self._gain_in_weight = [isinstance(node.layer.op, ops.Conv) and not compiled for node in self.nodes]
 

@@ -220,8 +220,10 @@ def _converted(x: Tensor, stage: InputStage) -> Tensor:
 
 
 def extremes_of(x: Tensor) -> tuple[Tensor, Tensor]:
-    """torch copies a tensor whose axes are out of order before it reduces it."""
-    return torch.aminmax(x if torch.compiler.is_compiling() or x.stride(1) != 1 else x.permute(0, 2, 3, 1))
+    if torch.compiler.is_compiling():  # this way it fuses with the loop that makes the values
+        return x.amin(1).amin(), x.amax(1).amax()
+    # torch copies a tensor whose axes are out of order before it reduces it.
+    return torch.aminmax(x if x.stride(1) != 1 else x.permute(0, 2, 3, 1))
 
 
 def _live_levels(held: Held, encoded: Encoded, x: Tensor) -> Tensor:

@@ -112,7 +112,7 @@ class Trainer:
     def _read_adjustments(self) -> None:
         options = {"equalized": True, "corrected": True, "drop_dead": self.target.drops_dead_channels}
         live, folded = (Folding(nodes, self.device, **options) if nodes else None for nodes in self._groups.values())
-        self._live = LiveEncoder(live) if live else None
+        self._live = LiveEncoder(live, self._mode.is_compiled) if live else None
         self._folded = FoldedEncoder(folded, self._mode.is_compiled) if folded else None
         self._encoders = [encoder for encoder in (self._live, self._folded) if encoder]
         self._snapshot = Snapshot(self._adjustments) if self._always_plans else None
