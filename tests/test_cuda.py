@@ -40,7 +40,7 @@ def test_calibrate_train_and_export_on_the_gpu(model_and_data, target, tmp_path)
 
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("target", TARGETS, ids=str)
-def test_a_step_never_drains_the_gpu(model_and_data, target, frozen):
+def test_a_step_under_a_held_plan_never_drains_the_gpu(model_and_data, target, frozen):
     model, data = model_and_data
     prepared = qt.calibrate(qt.prepare(model, data, target=target), [data], methods=())
     qt.freeze(prepared, batch_norm=frozen, ranges=frozen)
@@ -51,3 +51,17 @@ def test_a_step_never_drains_the_gpu(model_and_data, target, frozen):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(parameter.grad.isfinite().all() for parameter in prepared.parameters())
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("target", TARGETS[2:], ids=str)
+def test_a_frozen_step_is_close_to_eval(model_and_data, target, autocast):
+    """Only close, since cuDNN may sum through a transform."""
+    model, data = model_and_data
+    prepared = qt.calibrate(qt.prepare(model, data, target=target), [data], methods=())
+    expected = prepared.eval()(data)
+    qt.freeze(prepared)
+    for module in prepared.modules():
+        module.training = not isinstance(module, torch.nn.Dropout)
+    with torch.autocast("cuda", enabled=autocast):
+        assert (prepared(data) - expected).norm() <= 0.05 * expected.norm()
