@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qemu_tidl.engine.folding import picked, present
+
 Gradients = Sequence[Tensor | None]
 Rule = Callable[[Gradients], Gradients]
 """From the gradients of the values to those of their sources."""
@@ -51,8 +53,8 @@ def linked(
 
 def times(slopes: Sequence[Tensor], gradients: Gradients) -> list[Tensor | None]:
     """Each product takes its slope's memory layout."""
-    found = [index for index, gradient in enumerate(gradients) if gradient is not None]
-    products = iter(torch._foreach_mul([slopes[i] for i in found], [gradients[i] for i in found]) if found else ())  # type: ignore[misc]
+    found = present(gradients)
+    products = iter(torch._foreach_mul(picked(slopes, found), picked(gradients, found)) if found else ())
     return [None if gradient is None else next(products) for gradient in gradients]
 
 
