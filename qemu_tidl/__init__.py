@@ -9,11 +9,12 @@ if TYPE_CHECKING:
     from qemu_tidl.analysis.check import check
     from qemu_tidl.analysis.compare import compare
     from qemu_tidl.deploy.export import export
-    from qemu_tidl.errors import TidlError
+    from qemu_tidl.errors import TidlError, TidlWarning
     from qemu_tidl.frontends.from_onnx.reader import read_onnx
     from qemu_tidl.frontends.from_torch.prepare import prepare
     from qemu_tidl.frontends.loading import load_model
     from qemu_tidl.nn.controls import freeze
+    from qemu_tidl.runtime.pictures import Preprocessing
     from qemu_tidl.runtime.program import Program, load
     from qemu_tidl.targets.base import History
     from qemu_tidl.tuning.calibrate import calibrate
@@ -24,6 +25,8 @@ _HOMES = {
     "History": "targets.base",
     "Program": "runtime.program",
     "TidlError": "errors",
+    "TidlWarning": "errors",
+    "Preprocessing": "runtime.pictures",
     "analyze": "analysis.analyze",
     "check": "analysis.check",
     "compare": "analysis.compare",
@@ -38,8 +41,8 @@ _HOMES = {
 }
 
 __all__ = [
-    "History", "Program", "TidlError", "analyze", "calibrate", "check", "compare", "export", "freeze", "load",
-    "load_model", "nn", "prepare", "prune", "read_onnx", "targets",
+    "History", "Preprocessing", "Program", "TidlError", "TidlWarning", "analyze", "calibrate", "check", "compare",
+    "export", "freeze", "load", "load_model", "nn", "prepare", "prune", "read_onnx", "targets",
 ]  # fmt: skip
 
 

@@ -3,9 +3,11 @@
 import os
 import re
 import shutil
+import tempfile
 import time
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +20,8 @@ MAX_FILE_BYTES = 2**31
 # A write's token is its time and its process. One that began before this process did is taken to have been killed.
 _HIDDEN = re.compile(r"\.(?P<name>.+)\.qemu_tidl-(?P<token>(?P<time>\d+)-\d+)\.(?P<kind>new|old)")
 _STARTED = time.time_ns()
+_LOCKS = 64
+"""Per user. Folders share them, so that their number stays small."""
 
 
 def read_bytes(path: PathLike, limit: int = MAX_FILE_BYTES) -> bytes:
@@ -44,8 +48,38 @@ def write_files(
     All content is written to hidden drafts first, and then renamed into place in the order given. A kill during
     those renames, which nothing can undo, leaves each file whole, old or new, and the old ones as hidden backups.
     """
-    protected = {os.path.realpath(path) for path in inputs}
+    with locked(os.path.commonpath([os.path.realpath(path.parent) for path in files] or ["."])):
+        _write_files(files, stale, {os.path.realpath(path) for path in inputs})
+
+
+@contextmanager
+def locked(folder: PathLike) -> Iterator[None]:
+    """Lets one writer at a time into a folder. The locks lie elsewhere, so that they leave nothing in it."""
+    from filelock import FileLock  # which only writing needs
+
+    user, place = (zlib.crc32(os.fsencode(path)) for path in (Path.home(), os.path.realpath(folder)))
+    path = Path(tempfile.gettempdir(), f"qemu_tidl-{user}-{place % _LOCKS}.lock")
+    with ExitStack() as held:
+        try:
+            held.enter_context(FileLock(path, is_singleton=True))
+        except OSError as error:
+            raise _unwritable(path, error) from None
+        yield
+
+
+def _unwritable(path: Path, error: OSError) -> TidlError:
+    return TidlError(
+        f"{path}: cannot write it ({error.strerror}), so nothing was changed. "
+        "Check the path, its permissions and the free space."
+    )
+
+
+def _write_files(files: Mapping[Path, bytes | BinaryIO], stale: Iterable[Path], protected: set[str]) -> None:
+    real_paths: set[str] = set()
     for path in files:
+        if os.path.realpath(path) in real_paths:
+            raise TidlError(f"{path}: two outputs would be this one file. Give each a name of its own.")
+        real_paths.add(os.path.realpath(path))
         if os.path.realpath(path) in protected:
             raise TidlError(f"{path}: this output would overwrite an input. Choose another name.")
         if path.is_dir():
@@ -73,10 +107,7 @@ def write_files(
                 draft.replace(path)
             undo.pop_all()
     except OSError as error:
-        raise TidlError(
-            f"{path}: cannot write it ({error.strerror}), so nothing was changed. "
-            "Check the path, its permissions and the free space."
-        ) from None
+        raise _unwritable(path, error) from None
     for leftover in [*backups.values(), *_litter({*files, *stale})]:
         _remove(leftover)
 

@@ -45,7 +45,7 @@ FORMS = {
     "average of 9": (nn.AvgPool2d(9), ["Conv 3x3 groups 4", "MaxPool 1x1 stride 3x1", "MaxPool 1x1 stride 1x3"] * 2),
     "odd mean": (
         nn.Sequential(nn.Upsample(scale_factor=8), Function(lambda x: x[:, :, :65, :90]), nn.AdaptiveAvgPool2d(1)),
-        ["Resize nearest x8", "Crop", *["Conv 3x3 stride 2 pad 1 groups 4"] * 2, "GlobalAveragePool"],
+        ["Resize nearest x8", "Crop", *["Conv 3x3 stride 2 pad 1 groups 4"] * 2, "GlobalAveragePool", "Scale"],
     ),
     "large mean": (
         nn.Sequential(nn.Upsample(scale_factor=4), nn.AdaptiveAvgPool2d(1)),

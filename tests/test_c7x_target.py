@@ -145,7 +145,7 @@ def test_a_large_bias_survives_on_tda4vm(tmp_path):
     assert (model(data) - float_model(data)).norm() < 0.1 * float_model(data).norm()
     float_model.bias.data *= 30
     result = qt.export(calibrated(float_model, data, C7x("tda4vm", scale_type=1)), data, tmp_path)
-    assert [finding.code for finding in result.warnings] == ["bias-saturates"]
+    assert [finding.code for finding in result.warnings] == ["bias-saturates", "far-from-float"]
 
 
 def test_a_detection_heads_prior_survives_on_tda4vm_by_default(tmp_path):

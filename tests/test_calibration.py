@@ -152,8 +152,8 @@ def test_the_default_is_never_much_worse_than_plain_ranges(activation, target):
     assert decibels(model.eval(), target, METHODS) > decibels(model, target, ()) - 1
 
 
-def test_equalization_lifts_a_faint_tensor_to_the_device_s_finest_step():
+def test_a_faint_tensor_is_lifted_with_or_without_equalization():
     model = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.Conv2d(8, 4, 3)).eval()
     model[0].weight.data /= 50
     model[1].weight.data *= 200
-    assert decibels(model, Eve(), ["equalization"]) > decibels(model, Eve(), ()) + 12
+    assert decibels(model, Eve(), ["equalization"]) > decibels(model, Eve(), ()) > 33

@@ -122,8 +122,8 @@ def test_the_layers_that_convert_a_sums_inputs_count_before_training():
 def test_a_drop_in_that_refuses_to_run_is_a_finding():
     model = nn.Sequential(qt.nn.Conv2d(4, 4, 3), qt.nn.MaxPool2d(2, dilation=2), qt.nn.AdaptiveAvgPool2d(4))
     check = qt.check(model, FRAME)
-    assert found(check, "error") == {("1", "unsupported")}
-    assert "no other was checked" in check_page(check)
+    assert found(check, "error") == {("1", "unsupported"), ("2", "unsupported")}
+    assert "no dilation" in check_page(check)
 
 
 def raw_pixel_case():
@@ -172,8 +172,11 @@ def test_what_tis_quantizer_loses_is_flagged_and_what_ours_avoids_is_not(case, b
         assert (code in codes(qt.check(tmp_path / "net.bin", tmp_path / "params.bin"))) == expected
 
 
-def test_a_pool_floor_that_reaches_the_output_is_flagged_at_its_true_size():
+def test_a_pool_floor_that_reaches_the_output_is_flagged_at_its_true_size(monkeypatch):
     model, data = nn.Sequential(nn.AdaptiveAvgPool2d(1)), torch.rand(4, 4, 14, 14)
+    assert not qt.check(calibrated(model, data), data).findings
+    assert float((calibrated(model, data)(data) / model(data)).mean()) == pytest.approx(1, abs=0.004)
+    monkeypatch.setattr(Eve, "drifts", lambda *_: False)  # as in a net file from elsewhere
     prepared = calibrated(model, data)
     (finding,) = qt.check(prepared, data).findings
     assert "4.3% too small" in finding.problem
@@ -202,7 +205,9 @@ def test_a_dead_layer(bias):
 
 def test_values_beyond_those_in_tis_files():
     model = nn.Sequential(nn.Conv2d(4, 4, 1))
-    assert ("input", "beyond-known") in found(qt.check(model, batches=[torch.rand(2, 4, 8, 8) * 20000]))
+    assert ("input", "beyond-known") in found(
+        qt.check(model, batches=[torch.rand(2, 4, 8, 8) * 20000], target=Eve(quantizer="ti"))
+    )
 
 
 @pytest.mark.parametrize("seed", range(12))

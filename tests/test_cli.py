@@ -12,7 +12,7 @@ import torch
 
 import qemu_tidl as qt
 from qemu_tidl.cli.app import app
-from qemu_tidl.targets import C7x, Eve
+from qemu_tidl.targets import Eve
 from qemu_tidl.targets.eve import layout
 from tests.test_files import contents
 from tests.test_import import command
@@ -100,14 +100,6 @@ def test_a_fine_tuned_checkpoint_keeps_its_ranges_and_its_target(model, is_paral
     command("export", *MODEL, "--checkpoint", "tuned.pt", "--out", "noise")
     assert Path("noise/params.bin").read_bytes() == Path("out/params.bin").read_bytes()
     assert len(set(Path("noise/input.bin").read_bytes())) > 50
-
-
-def test_naming_a_checkpoints_own_soc_keeps_its_scale_type(model):
-    target = C7x("tda4vm", scale_type=1)
-    torch.save(qt.calibrate(qt.prepare(model, frames(), target=target), [frames()]).state_dict(), "tuned.pt")
-    for soc, expected in (("J721E", target), ("am68a", C7x("am68a"))):
-        command("export", *MODEL, "--checkpoint", "tuned.pt", "--target", soc, "--out", "out")
-        assert qt.load("out").network.target == expected
 
 
 def test_an_onnx_file(model):

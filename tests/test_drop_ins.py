@@ -169,7 +169,7 @@ def test_eval_needs_ranges_and_finite_values(data):
 @torch.no_grad()
 def test_eval_sees_every_change_of_the_weights(channels, data):
     data = data[:4, :, :2, :2]
-    layer = qt.calibrate(qt.nn.ConvBn2d(4, channels, 1), [data], methods=()).eval()
+    layer = qt.calibrate(qt.nn.ConvBn2d(4, channels, 1, target=qt.targets.C7x()), [data], methods=()).eval()
     for change in (
         lambda: layer.weight.data.copy_(layer.weight.flip(1)),
         lambda: layer.bn.running_mean.data.add_(1),

@@ -156,7 +156,7 @@ def test_a_kill_at_any_operation_loses_no_file_and_the_next_write_tidies_up():
             files.refuse_torn(pair)
         assert killed(-1, "exit").returncode == 0
         assert contents() == NEW
-    assert step == 15 and torn == 2
+    assert step == 16 and torn == 2
 
 
 def test_a_fault_at_any_operation_of_an_export_leaves_the_earlier_one():

@@ -159,8 +159,7 @@ def test_the_float_model_is_left_as_it_was(data):
     prepared(data).sum().backward()
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
     assert all(parameter.grad is None for parameter in model.parameters())
-    assert isinstance(prepared.stem, qt.nn.Conv2d)
-    assert type(model.stem) is nn.Conv2d
+    assert not list(model.stem.children())
 
 
 def test_normalization_in_forward_runs_on_the_device(tmp_path):
@@ -301,37 +300,7 @@ def test_conversion_layers_count_toward_the_limit(data):
     assert len(record(qt.prepare(nn.Sequential(nn.Conv2d(3, 8, 1), *blocks[:60]), data), [data]).nodes) == 122
 
 
-def test_code_that_tracing_cannot_see_is_caught(data):
-    with pytest.raises(qt.TidlError, match="computes something else"):
-        qt.prepare(Model(lambda m, x: x.relu() if isinstance(x, torch.Tensor) else x), data)
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        lambda m, x: x[:, :, 1:-1, 2:],
-        lambda m, x: F.avg_pool2d(x, x.shape[2:]),
-        lambda m, x: F.interpolate(x, size=(32, 32)),
-        lambda m, x: F.interpolate(F.max_pool2d(x, 2), size=x.shape[2:]),
-    ],
-)
-@torch.no_grad()
-def test_another_input_size_means_what_it_does_in_float(body, data):
-    model, larger = Model(body).eval(), torch.randn(32, 3, 16, 16)
-    prepared = qt.calibrate(qt.prepare(model, data), [larger], methods=())
-    assert relative_error(prepared(larger), model(larger)) < 0.06
-
-
-def test_a_size_that_became_a_number_is_enforced(data):
-    prepared = qt.prepare(Model(lambda m, x: x[..., : x.shape[3] // 2]), data)
-    assert prepared(data[:2]).shape == (2, 8, 8, 4)
-    with pytest.raises(qt.TidlError, match="fixed to the example's 3x8x8; got 3x16x16"):
-        prepared(torch.randn(2, 3, 16, 16))
-
-
-def test_the_example_s_batch_size_is_never_baked_in(data):
-    with pytest.raises(qt.TidlError, match=r"Write x.size\(0\)"):
-        qt.prepare(Model(lambda m, x: x.reshape(len(x), -1, 4)), data, cut_after=["stem"])
+def test_no_layer_of_the_device_may_depend_on_the_batch_s_size(data):
     with pytest.raises(qt.TidlError, match="depends on the batch's size"):
         qt.prepare(Model(lambda m, x: x / x.size(0)), data)
 

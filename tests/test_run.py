@@ -13,6 +13,7 @@ from torch import nn
 import qemu_tidl as qt
 from qemu_tidl.errors import TidlError
 from qemu_tidl.runtime.frames import read_frames, read_samples
+from qemu_tidl.runtime.intake import Intake
 from qemu_tidl.targets.base import History
 from tests.test_import import command
 
@@ -154,7 +155,7 @@ def test_samples_are_real_values(frames):
     Image.fromarray(frames[0].transpose(1, 2, 0)).save("frame.png")
     np.savez("pair.npz", real, real[:, 0, 0])
     np.testing.assert_allclose([x for (x,) in read_samples(["frames.y", "frame.png"], [shape])], [*real, real[0]], 1e-6)
-    ((normalized,),) = read_samples(["frame.png"], [shape], [1, 2, 3], [0.5])
+    ((normalized,),) = read_samples(["frame.png"], [shape], Intake.of_samples(qt.Preprocessing([1, 2, 3], 0.5)))
     assert np.array_equal(normalized, (frames[0] - np.reshape([1, 2, 3], (3, 1, 1))) / 2)
     maps, vectors = zip(*read_samples(["pair.npz"], [shape, (6,)]), strict=True)
     assert np.array_equal(maps, real) and np.array_equal(vectors, real[:, 0, 0])
@@ -162,11 +163,11 @@ def test_samples_are_real_values(frames):
 
 def test_sixteen_bit_and_rotated_pictures(tmp_path):
     Image.fromarray(np.full((2, 2), 0x8000, np.uint16)).save(tmp_path / "deep.png")
-    assert (next(read_samples([tmp_path / "deep.png"], [(1, 2, 2)], scale=[1]))[0] == 128).all()
+    assert (qt.Preprocessing(real=False).read(tmp_path / "deep.png", (1, 2, 2)) == 128).all()
     exif = Image.Exif()
     exif[0x0112] = 3  # upside down
     Image.fromarray(np.uint8([[0, 1], [2, 3]])).save(tmp_path / "turned.png", exif=exif)
-    assert next(read_samples([tmp_path / "turned.png"], [(1, 2, 2)], scale=[1]))[0].tolist() == [[[3, 2], [1, 0]]]
+    assert qt.Preprocessing(scale=1).read(tmp_path / "turned.png", (1, 2, 2)).tolist() == [[[3, 2], [1, 0]]]
 
 
 @pytest.mark.parametrize(

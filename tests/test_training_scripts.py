@@ -16,6 +16,7 @@ from PIL import Image
 from torch import nn
 
 import qemu_tidl as qt
+from tests.test_state import command as cli
 from tests.trainees import same_state, zeros_in_file
 
 ROOT = Path(__file__).parents[1]
@@ -115,6 +116,25 @@ def test_a_script_learns_prunes_and_exports(task, target, command, run, data, ca
     assert last_score(capsys.readouterr().out) > 90
     assert zeros_in_file(data / "run/export")["0"] >= 0.5
     assert json.loads((data / "run/export/manifest.json").read_text())["preprocessing"]["mean"] == [0.5, 0.4, 0.3]
+
+
+def test_a_run_does_not_resume_with_another_float_model_or_other_pictures(command, run, data, capsys):
+    torch.save(classifier().state_dict(), data / "float.pt")
+    arguments = command("classify", f"--epochs 1 --checkpoint {data / 'float.pt'}")
+    assert run(arguments) == run(arguments) == 0
+    picture, weights = next(data.glob("classify/train/*/1.JPG")), torch.load(data / "float.pt", weights_only=True)
+    picture.rename(moved := picture.with_name("renamed.JPG"))
+    assert run(arguments) == 2 and "the training pictures changed" in capsys.readouterr().err
+    moved.rename(picture)
+    torch.save({key: 2 * value for key, value in weights.items()}, data / "float.pt")
+    assert run(arguments) == 2 and "the float model changed" in capsys.readouterr().err
+
+
+def test_run_reads_pictures_as_the_script_did(command, run, data):
+    assert run(command("classify", "--epochs 1 --target am68a --mean 0.5 --std 0.25")) == 0
+    first, export = data / "classify/val/class 0/0.JPG", data / "run/export"
+    assert cli("run", export, "--input", first, "--output", data / "result.bin") == 0
+    assert (data / "result.bin").read_bytes() == (export / "output.bin").read_bytes()
 
 
 def test_distillation_follows_the_float_model_and_not_the_labels(command, run, data, capsys):

@@ -11,6 +11,9 @@ from benchmarks import jobs, models
 from benchmarks.timing import operations
 from qemu_tidl.cpu import byte_sums, shortcuts
 from qemu_tidl.engine import readback
+from qemu_tidl.engine.device_model import DeviceModel
+from qemu_tidl.frontends.from_torch.assumptions import Assumptions
+from qemu_tidl.frontends.from_torch.probing import Signature
 from qemu_tidl.nn.recording import record
 from qemu_tidl.targets import C7x, Eve
 from tests.networks import random_network
@@ -124,7 +127,7 @@ def test_a_frozen_model_equals_eval_after_every_update(seed):
     for attempt in range(400 + seed, 4000, 100):  # C7x refuses some of the networks
         try:
             model, data = random_network(attempt, target, drop_in=seed % 3 == 2)
-            qt.calibrate(model, [data], progress=False)
+            qt.calibrate(model, [data], progress=False)(data)
             break
         except qt.TidlError:
             assert isinstance(target, C7x)
@@ -251,6 +254,11 @@ def test_a_step_reads_nothing_from_its_device_but_its_statistics(build, frozen, 
     torch.optim.swa_utils.update_bn([data], model)
     model = qt.calibrate(qt.prepare(model, data, target=target), [data], methods=("equalization",), progress=False)
     qt.freeze(model, batch_norm=frozen, ranges=frozen)
+    model.train()(data)
+    # Tracing and checking the gains read values, but only once for each device.
+    monkeypatch.setattr(Signature, "of", lambda x, of=Signature.of: of(x)._replace(device=data.device))
+    monkeypatch.setattr(Assumptions, "hold", lambda _: True)
+    monkeypatch.setattr(DeviceModel, "misfit_gains", lambda _: None)
     on_meta, reads = model.to("meta").train(), []
     # Every statistic reads as rising from left to right, which gives usable ranges and weights.
     monkeypatch.setattr(readback, "_fetched", lambda flat: reads.append(1) or torch.linspace(1, 1.05, len(flat)))

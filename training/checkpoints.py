@@ -3,6 +3,8 @@
 import io
 import os
 import pickle
+from collections.abc import Sequence
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -33,16 +35,33 @@ def save(path: Path, state: dict[str, Any]) -> None:
         ) from None
 
 
-def load(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """The state of an earlier run, which must have had the same settings."""
+def of_model(model: torch.nn.Module) -> str:
+    """A fingerprint of its layers and weights."""
+    digest = sha256(repr([type(module).__name__ for module in model.modules()]).encode())
+    for tensor in model.state_dict().values():
+        digest.update(tensor.float().numpy(force=True).tobytes())
+    return digest.hexdigest()
+
+
+def of_files(paths: Sequence[Path], root: Path) -> str:
+    """A fingerprint of their names and sizes, which a copy of the folder keeps."""
+    return sha256(
+        ascii([(path.relative_to(root).as_posix(), path.stat().st_size) for path in paths]).encode()
+    ).hexdigest()
+
+
+def load(path: Path, settings: dict[str, Any], contents: dict[str, str]) -> dict[str, Any]:
+    """The state of an earlier run, which must have had the same settings, and files with the same `contents`."""
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
         version, earlier = int(state["format_version"]), dict(state["settings"])
+        fingerprints = contents | dict(state.get("contents", {}))  # which the first release did not store
     except (OSError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, ValueError):
         raise TidlError(f"{path} is no checkpoint of this script. Move it away, or choose another --out.") from None
     if version > FORMAT_VERSION:
         raise TidlError(f"{path} has format version {version}, from a later release. Resume it with that one.")
     changes = [f"{key} was {earlier.get(key)}, is {now}" for key, now in settings.items() if earlier.get(key) != now]
+    changes += [f"{name} changed" for name, now in contents.items() if fingerprints[name] != now]
     if changes:
         raise TidlError(
             f"{path} is from a run with other settings ({'; '.join(changes)}). "

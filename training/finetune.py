@@ -8,12 +8,14 @@ import gc
 import math
 import os
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import checkpoints
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -35,7 +37,7 @@ console = Console(markup=False, highlight=False, soft_wrap=True, quiet=os.enviro
 
 @dataclass(frozen=True)
 class Task:
-    pictures: Callable[[Path, str, tuple[int, ...], int, bool], Pictures]
+    pictures: Callable[[Path, str, tuple[int, ...], int, bool, qt.Preprocessing], Pictures]
     score_axes: tuple[str, ...]
     metric_name: str
     metric: Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -52,8 +54,16 @@ class Run:
             raise qt.TidlError(f"{options.checkpoint} is already quantized. Give the float model's checkpoint.")
         self.teacher, self.example = loaded.model.to(self.device).eval(), loaded.example[0].to(self.device)
         self.classes = self._classes()
+        steps = qt.Preprocessing([255 * x for x in options.mean], [1 / (255 * x) for x in options.std])
         self.train, self.val = (
-            task.pictures(options.data, split, options.input_shape, self.classes, options.flip)
+            task.pictures(
+                options.data,
+                split,
+                options.input_shape,
+                self.classes,
+                options.flip,
+                steps,
+            )
             for split in ("train", "val")
         )
         self.epoch_steps = math.ceil(len(self.train) / (options.batch_size * self.world))
@@ -61,7 +71,11 @@ class Run:
         self.path = options.out / "checkpoint.pt"
         self.settings = {key: value for key, value in vars(options).items() if key not in PLACES}
         self.settings |= {"processes": self.world, "pictures": len(self.train)}
-        self.earlier = checkpoints.load(self.path, self.settings) if self.path.exists() else None
+        self.contents = {
+            "the float model": checkpoints.of_model(self.teacher),
+            "the training pictures": checkpoints.of_files(self.train.files, options.data),
+        }
+        self.earlier = checkpoints.load(self.path, self.settings, self.contents) if self.path.exists() else None
         self.model = self._prepared()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), options.lr)
 
@@ -71,8 +85,8 @@ class Run:
         target = qt.targets.Eve(weight_bits=bits) if name == "eve" else qt.targets.C7x(soc=name, bits=bits)
         if self.earlier:  # it keeps the settings that were the defaults when it began
             target = qt.load_model(self.options.model, self.path, [self.options.input_shape]).trained_for or target
-        darkest, brightest = self._normalized(torch.tensor([0, 255]).view(2, 1, 1, 1))
-        span = float(darkest.min()), float(brightest.max())
+        ends = self.train.preprocessing.values(np.tile([0, 255], (self.options.input_shape[0], 1)))
+        span = float(ends.min()), float(ends.max())
         return qt.prepare(self.teacher, self.example, target=target, input_range=span)
 
     @torch.no_grad()
@@ -82,13 +96,9 @@ class Run:
             raise qt.TidlError(f"{self.options.model} must return one tensor of scores, {' x '.join(axes)}.")
         return scores.shape[1]
 
-    def _normalized(self, pixels: Tensor) -> Tensor:
-        mean, std = (torch.tensor(x, device=self.device).view(-1, 1, 1) for x in (self.options.mean, self.options.std))
-        return (pixels.to(self.device) / 255 - mean) / std
-
     def _batches(self, pictures: Pictures, keys: Iterable[list[Key]]) -> Iterator[tuple[Tensor, Tensor]]:
-        for pixels, labels in DataLoader(pictures, batch_sampler=keys, num_workers=self.options.workers):
-            yield self._normalized(pixels), labels.to(self.device)
+        for frames, labels in DataLoader(pictures, batch_sampler=keys, num_workers=self.options.workers):
+            yield frames.to(self.device), labels.to(self.device)
 
     def _plain_batches(self, pictures: Pictures, indices: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         chunks = [chunk.tolist() for chunk in indices.split(self.options.batch_size) if len(chunk)]
@@ -184,18 +194,21 @@ class Run:
         # On every rank, since each then chooses its scales anew, as it would on resuming.
         state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
         if self.rank == 0:
-            checkpoints.save(self.path, state | {"step": step, "settings": self.settings})
+            checkpoints.save(self.path, state | {"step": step, "settings": self.settings, "contents": self.contents})
 
     def export(self) -> None:
         if self.rank == 0:
-            frames = self._normalized(self.val[0, None][0][None])
+            frames, _ = next(self._plain_batches(self.val, torch.arange(len(self.val))))
+            options, pixels = self.options, "L" if frames.shape[1] == 1 else "RGB"
             preprocessing = {
-                "pixels": self.val.mode,
+                "pixels": pixels,
                 "divisor": 255,
-                "mean": self.options.mean,
-                "std": self.options.std,
+                "mean": options.mean,
+                "std": options.std,
+                "keeps_aspect": self.val.keeps_aspect,
             }
-            result = qt.export(self.model, frames, self.options.out / "export", preprocessing=preprocessing)
+            with warnings.catch_warnings(action="ignore", category=qt.TidlWarning):
+                result = qt.export(self.model, frames, options.out / "export", preprocessing=preprocessing)
             for warning in result.warnings:
                 console.print(f"Warning: {warning}")
             console.print(f"Exported to {result.folder}")

@@ -1,6 +1,7 @@
 """Labelled pictures in folders."""
 
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +10,15 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from qemu_tidl import TidlError
+from qemu_tidl import Preprocessing, TidlError
 
 IGNORED = 255
 """The mask value of pixels that have no class."""
 NO_LABEL = -100
 """The same in a batch, where 255 may be a class. Torch's losses skip it."""
-_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _SMALLEST_CROP = 0.8
 
+Box = tuple[float, float, float, float]
 Key = tuple[int, int | None]
 """A picture's index, and the seed of its augmentation or None for none. Equal keys give equal samples."""
 
@@ -29,7 +30,7 @@ def _visible(folder: Path) -> list[Path]:
 
 
 def _pictures(folder: Path) -> list[Path]:
-    return [path for path in _visible(folder) if path.suffix.lower() in _SUFFIXES]
+    return [path for path in _visible(folder) if path.suffix.lower() in Preprocessing.SUFFIXES]
 
 
 def _read(path: Path) -> Image.Image:
@@ -41,42 +42,45 @@ def _read(path: Path) -> Image.Image:
 
 
 class Pictures(Dataset):
-    """Samples are 8-bit pixels of the model's input shape, and a label."""
+    """Samples are the model's input, made as `qemu-tidl run` makes it, and a label."""
 
     keeps_aspect: bool
 
-    def __init__(self, paths: list[Path], folder: Path, shape: tuple[int, ...], flip: bool) -> None:
+    def __init__(
+        self, paths: list[Path], folder: Path, shape: tuple[int, ...], flip: bool, steps: Preprocessing
+    ) -> None:
         if not paths:
             raise TidlError(f"{folder} holds no pictures. See --help for the layout of the data.")
-        self.paths, self.flip = paths, flip
-        self.mode, self.size = "L" if shape[0] == 1 else "RGB", (shape[2], shape[1])
+        self.paths, self.shape, self.flip = paths, shape, flip
+        self.preprocessing = replace(steps, keeps_aspect=self.keeps_aspect)
+
+    @property
+    def files(self) -> list[Path]:
+        return self.paths
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, key: Key) -> tuple[Tensor, Tensor]:
         index, seed = key
-        image = _read(self.paths[index])
-        if image.mode.startswith(("I", "F")):
-            raise TidlError(f"{self.paths[index]} has more than 8 bits per value. Scale it to 8 bits first.")
-        pixels = self._view(image.convert(self.mode), seed, Image.Resampling.BILINEAR)
-        return torch.atleast_3d(pixels).permute(2, 0, 1), self._label(index, seed, image.size)
+        path, chance = self.paths[index], random.Random(seed)
+        zoom, across, down = (
+            (1.0, 0, 0) if seed is None else (chance.uniform(_SMALLEST_CROP, 1), chance.random(), chance.random())
+        )
+        left, top = (1 - zoom) * across, (1 - zoom) * down
+        box, mirrors = (
+            (left, top, min(left + zoom, 1), min(top + zoom, 1)),
+            self.flip and seed is not None and chance.random() < 0.5,
+        )
+        try:
+            frame = torch.from_numpy(self.preprocessing.read(path, self.shape, box))
+        except TidlError as error:
+            raise TidlError(f"{path}: {error}.") from None
+        label = self._label(index, box)
+        return (frame.flip(-1), label.flip(-1) if label.dim() else label) if mirrors else (frame, label)
 
-    def _label(self, index: int, seed: int | None, size: tuple[int, int]) -> Tensor:
+    def _label(self, index: int, box: Box) -> Tensor:
         raise NotImplementedError
-
-    def _view(self, image: Image.Image, seed: int | None, resample: Image.Resampling) -> Tensor:
-        chance = random.Random(seed)
-        zoom, across, down = 1.0, 0.5, 0.5
-        if seed is not None:
-            zoom, across, down = chance.uniform(_SMALLEST_CROP, 1), chance.random(), chance.random()
-        width, height = image.width * zoom, image.height * zoom
-        if self.keeps_aspect:
-            aspect = self.size[0] / self.size[1]
-            width, height = min(width, height * aspect), min(height, width / aspect)
-        left, top = (image.width - width) * across, (image.height - height) * down
-        view = torch.from_numpy(np.array(image.resize(self.size, resample, (left, top, left + width, top + height))))
-        return view.flip(1) if self.flip and seed is not None and chance.random() < 0.5 else view
 
 
 class ClassFolders(Pictures):
@@ -84,7 +88,9 @@ class ClassFolders(Pictures):
 
     keeps_aspect = True
 
-    def __init__(self, root: Path, split: str, shape: tuple[int, ...], classes: int, flip: bool) -> None:
+    def __init__(
+        self, root: Path, split: str, shape: tuple[int, ...], classes: int, flip: bool, steps: Preprocessing
+    ) -> None:
         names = [path.name for path in _visible(root / "train") if path.is_dir()]
         if len(names) != classes:
             raise TidlError(
@@ -96,9 +102,9 @@ class ClassFolders(Pictures):
         for folder in folders:
             if folder.name not in self.numbers:
                 raise TidlError(f"{folder}: there is no such class in {root / 'train'}. Rename or remove it.")
-        super().__init__([path for folder in folders for path in _pictures(folder)], root / split, shape, flip)
+        super().__init__([path for folder in folders for path in _pictures(folder)], root / split, shape, flip, steps)
 
-    def _label(self, index: int, seed: int | None, size: tuple[int, int]) -> Tensor:
+    def _label(self, index: int, box: Box) -> Tensor:
         return torch.tensor(self.numbers[self.paths[index].parent.name])
 
 
@@ -107,24 +113,32 @@ class MaskFolders(Pictures):
 
     keeps_aspect = False
 
-    def __init__(self, root: Path, split: str, shape: tuple[int, ...], classes: int, flip: bool) -> None:
+    def __init__(
+        self, root: Path, split: str, shape: tuple[int, ...], classes: int, flip: bool, steps: Preprocessing
+    ) -> None:
         images, masks = root / split / "images", root / split / "masks"
-        super().__init__(_pictures(images), images, shape, flip)
+        super().__init__(_pictures(images), images, shape, flip, steps)
         self.classes = classes
         self.masks = {path.stem: path for path in _pictures(masks) if path.suffix.lower() == ".png"}
         for path in self.paths:
             if path.stem not in self.masks:
                 raise TidlError(f"{path} has no mask. Add {masks / path.stem}.png, or remove the picture.")
 
-    def _label(self, index: int, seed: int | None, size: tuple[int, int]) -> Tensor:
+    @property
+    def files(self) -> list[Path]:
+        return [*self.paths, *self.masks.values()]
+
+    def _label(self, index: int, box: Box) -> Tensor:
         path = self.masks[self.paths[index].stem]
-        mask = _read(path)
+        mask, size = _read(path), _read(self.paths[index]).size
         if len(mask.getbands()) > 1 or mask.size != size:
             raise TidlError(
                 f"{path} is {mask.width}x{mask.height} in mode {mask.mode}. "
                 f"Save it at its picture's size, {size[0]}x{size[1]}, with one class number per pixel."
             )
-        labels = self._view(mask, seed, Image.Resampling.NEAREST).long()
+        left, top, right, bottom = np.multiply(box, size * 2).tolist()
+        view = mask.resize((self.shape[2], self.shape[1]), Image.Resampling.NEAREST, (left, top, right, bottom))
+        labels = torch.from_numpy(np.array(view)).long()
         labels[labels == IGNORED] = NO_LABEL
         if labels.max() >= self.classes:
             raise TidlError(

@@ -1,7 +1,7 @@
 """Where a model's accuracy goes on the device, layer by layer."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from itertools import islice
 from math import log10
 from typing import Any
@@ -19,10 +19,16 @@ from qemu_tidl.files import PathLike
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
+from qemu_tidl.graph.share import HostShare
 from qemu_tidl.progress import progress_bar
 from qemu_tidl.targets.base import Target, refuse_errors
 from qemu_tidl.tuning.calibrate import METHODS
 
+REMEDIES = {
+    "clipping": "Its values pass its range. Calibrate on frames like these, or fine-tune.",
+    "rounding": "Its output's levels are too coarse. Narrow its range, as ReLU6 does, or fine-tune.",
+    "parameters": "Its rounded weights, bias or gains are off. Use more weight bits, or fine-tune.",
+}
 _VALUES_AT_ONCE = 1 << 23
 _MAX_DB = 100.0
 _MAX_SUGGESTIONS = 5
@@ -93,6 +99,7 @@ class Analysis:
     suggest_16bit: tuple[Suggestion, ...]
     """Empty unless the target can mix precisions."""
     graph: Graph = field(repr=False)
+    host: HostShare = field(default_factory=HostShare)
 
     def __getitem__(self, name: str) -> LayerAnalysis:
         return {layer.name: layer for layer in self.layers}[name]
@@ -113,6 +120,7 @@ class Analysis:
             "frames": self.frames,
             "calibration_frames": self.calibration_frames,
             "macs": self.macs,
+            "host": asdict(self.host),
             "outputs": list(self.outputs),
             "ranking": [layer.name for layer in self.ranking],
             "suggest_16bit": [dict(vars(suggestion)) for suggestion in self.suggest_16bit],
@@ -140,7 +148,7 @@ def analyze(
     """
     with torch.inference_mode(False):
         subject, calibration_frames = subject_of(model, None, batches, target, host, cut_after), 0
-        refuse_errors(subject.in_float.target.violations(subject.in_float.graph))
+        refuse_errors(subject.in_float.violations())
         if not subject.is_calibrated:
             subject, calibration_frames = subject.calibrated(methods=methods, progress=progress)
         exact = subject.in_float.exact()
@@ -159,7 +167,9 @@ def analyze(
     )
     outputs = tuple(dict.fromkeys(graph.producers[data_id].name for data_id in (*meter.scores, *graph.outputs)))
     suggestions = _suggestions(meter, blame, exact.target) if exact.target.offers_mixed_precision else ()
-    return Analysis(repr(exact.target), meter.frames, calibration_frames, layers, outputs, suggestions, graph)
+    return Analysis(
+        repr(exact.target), meter.frames, calibration_frames, layers, outputs, suggestions, graph, exact.provenance.host
+    )
 
 
 def _layer(layer: Layer, tally: Tally, row: LayerRow, shape: ops.Shape, meter: Meter, blame: float) -> LayerAnalysis:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph
+from qemu_tidl.graph.share import HostShare
 from qemu_tidl.targets.base import Evidence, Finding, Network, Target
 from qemu_tidl.targets.folder import MANIFEST, read_network
 
@@ -29,6 +30,7 @@ class Check:
     guesses: tuple[str, ...]
     """The layers whose rule on the device is only a guess."""
     graph: Graph = field(repr=False)
+    host: HostShare = field(default_factory=HostShare)
 
     @property
     def errors(self) -> list[Finding]:
@@ -48,6 +50,7 @@ class Check:
             "ok": self.ok,
             "target": self.target,
             "layers": len(self.graph.layers),
+            "host": asdict(self.host),
             "findings": [asdict(finding) for finding in self.findings],
             "unchecked": list(self.unchecked),
             "guesses": list(self.guesses),
@@ -98,14 +101,15 @@ def check(
         subject = subject_of(model, example, batches, target, host, cut_after)
     except Refusal as refusal:
         finding = Finding("error", refusal.name, "unsupported", refusal.problem, refusal.fix)
-        note = "A model built from qt.nn stops at the first layer that it cannot run, so no other was checked."
-        return Check("any target", (finding,), (note,), (), Graph((), ()))
-    return _of_model(subject, has_samples=batches is not None)
+        note = "The model's layers cannot be listed until this is mended, so nothing else was checked."
+        return Check(repr(target) if target else "any target", (finding,), (note,), (), Graph((), ()))
+    result, provenance = _of_model(subject, has_samples=batches is not None), subject.in_float.provenance
+    return replace(result, findings=tuple(provenance.located(result.findings)), host=provenance.host)
 
 
 def _of_model(subject: "Subject", has_samples: bool) -> Check:
     target, graph = subject.in_float.target, subject.in_float.graph
-    limits = _result(repr(target), graph, target.violations(graph), [f"{_HAZARDS}: fix the errors first."])
+    limits = _result(repr(target), graph, subject.in_float.violations(), [f"{_HAZARDS}: fix the errors first."])
     if not limits.ok:
         return limits
     has_ranges = subject.is_calibrated or has_samples

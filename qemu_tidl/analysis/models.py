@@ -15,8 +15,10 @@ from qemu_tidl.files import PathLike
 from qemu_tidl.frontends.from_torch.prepare import convert
 from qemu_tidl.frontends.from_torch.prepared import Prepared
 from qemu_tidl.frontends.loading import is_quantized, load_model
+from qemu_tidl.nn.base import Refusal
 from qemu_tidl.nn.recording import Recording, as_arguments, record, unwrapped
 from qemu_tidl.runtime.frames import read_samples
+from qemu_tidl.runtime.intake import Intake
 from qemu_tidl.targets.base import Target
 from qemu_tidl.tuning.calibrate import calibrate
 from qemu_tidl.tuning.samples import chunks
@@ -86,19 +88,22 @@ def subject_of(
     frame = tuple(argument[:1] for argument in frame)
     # A prepared model has its cuts already.
     if isinstance(unwrapped(model), Prepared) or (is_quantized(model) and not (host or cut_after)):
-        in_float = record(model, frame)
-        if target not in (None, in_float.target):
-            raise TidlError(f"The model was built for {in_float.target}. For {target}, pass the float model.")
-        return Subject(model, frame, in_float, False, samples)
+        try:
+            in_float = record(model, frame)
+        except Refusal:  # drop-ins stop at the first, whereas tracing them lists all
+            if isinstance(unwrapped(model), Prepared):
+                raise
+        else:
+            if target not in (None, in_float.target):
+                raise TidlError(f"The model was built for {in_float.target}. For {target}, pass the float model.")
+            return Subject(model, frame, in_float, False, samples)
     prepared, in_float = convert(model, frame, target=target, host=host, cut_after=cut_after)
     return Subject(prepared, frame, in_float, True, samples)
 
 
-def read_batches(
-    paths: Sequence[PathLike], example: Sequence[Tensor], mean: Sequence[float] | None, scale: Sequence[float] | None
-) -> Chunks:
+def read_batches(paths: Sequence[PathLike], example: Sequence[Tensor], intake: Intake) -> Chunks:
     """The sample frames in files and folders, at the example's size."""
-    frames = read_samples(paths, [tuple(x.shape[1:]) for x in example], mean, scale)
+    frames = read_samples(paths, [tuple(x.shape[1:]) for x in example], intake)
     while batch := list(islice(frames, _FRAMES_PER_BATCH)):
         yield tuple(torch.from_numpy(np.stack(parts)) for parts in zip(*batch, strict=True))
 

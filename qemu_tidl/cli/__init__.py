@@ -4,9 +4,10 @@ import atexit
 import gc
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
-from qemu_tidl.errors import TidlError
+from qemu_tidl.errors import TidlError, TidlWarning
 
 COULD_NOT_RUN = 2
 INTERRUPTED = 130
@@ -19,7 +20,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         from qemu_tidl.cli.app import app  # here, so that an early Ctrl-C is caught too
 
-        app(arguments, prog_name="qemu-tidl")
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", TidlWarning)
+            warnings.showwarning = _show_warning
+            app(arguments, prog_name="qemu-tidl")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except MemoryError:
@@ -33,6 +37,12 @@ def _own_the_process() -> None:
     # Imports make many objects and no garbage. Searching them for it slows a short command.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+
+
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    from qemu_tidl.reports.terminal import say
+
+    say(f"warning: {message}", "yellow", stderr=True)
 
 
 def _fail(problem: object) -> None:

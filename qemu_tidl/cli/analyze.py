@@ -43,7 +43,7 @@ def analyze(
     device, on_host, cuts = options.target_of(target, bits, checkpoint), host or (), cut_after or ()
     shapes = [options.shape_of(text) for text in input_shape or ()]
     loaded = load_model(model, checkpoint, shapes, target=device, host=on_host, cut_after=cuts)
-    batches = read_batches(data, loaded.example, mean, scale)
+    batches = read_batches(data, loaded.example, loaded.intake(mean, scale))
     result = analyze(loaded.model, batches, target=device, host=on_host, cut_after=cuts)
     if html:
         from qemu_tidl.reports.html import analysis_page

@@ -42,7 +42,7 @@ def check(
 
         shapes = [options.shape_of(text) for text in input_shape or ()]
         loaded = load_model(model, checkpoint, shapes, target=device, host=on_host, cut_after=cuts)
-        batches = read_batches(data, loaded.example, mean, scale) if data else None
+        batches = read_batches(data, loaded.example, loaded.intake(mean, scale)) if data else None
         result = check(
             loaded.model, loaded.example, params=params, batches=batches, target=device, host=on_host, cut_after=cuts
         )

@@ -1,6 +1,7 @@
 """Arguments that several commands share."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -30,33 +31,37 @@ Soc = Annotated[
     ),
 ]
 Bits = Annotated[
-    int | None, typer.Option("--weight-bits", "--bits", help="4 to 12 on eve, else 8 or 16. 8 by default.")
+    int | None,
+    typer.Option("--weight-bits", "--bits", help="4 to 12 on eve, else 8 or 16. By default the checkpoint's, or 8."),
 ]
 Host = Annotated[list[str] | None, typer.Option(help="A module to keep in float on the host.")]
 CutAfter = Annotated[list[str] | None, typer.Option(help="A module whose output is the device's.")]
 Data = Annotated[list[Path] | None, typer.Option(help="Sample frames: pictures, a folder of them, or a .npy file.")]
 Mean = Annotated[
-    list[float] | None, typer.Option(help="Subtracted from each pixel. Give it once, or once per channel.")
+    list[float] | None,
+    typer.Option(help="Subtracted from each pixel or whole number. Give it once, or once per channel."),
 ]
 Scale = Annotated[list[float] | None, typer.Option(help="The factor behind --mean. Give it once, or once per channel.")]
 
 
 def target_of(name: str | None, bits: int | None, checkpoint: Path | None = None) -> Target | None:
-    """None if the command line says nothing about it. Naming a checkpoint's own SoC keeps its other settings."""
+    """The checkpoint's target, with only what the options name changed. None if they name nothing."""
     if name is None and bits is None:
         return None
-    bits = 8 if bits is None else bits
-    if name is None or name.strip().lower() == Eve.name:
-        return Eve(weight_bits=bits)
-    if not soc_named(name):
+    soc, own = soc_named(name or ""), None
+    if name is not None and not soc and name.strip().lower() != Eve.name:
         raise TidlError(f"--target is '{name}'; it must be eve, or one of the SoCs {', '.join(SOCS)}.")
     if checkpoint:
         from qemu_tidl.frontends.loading import read_checkpoint
 
         _, own = read_checkpoint(checkpoint)
-        if isinstance(own, C7x) and (own.soc, own.bits) == (soc_named(name), bits):
-            return own
-    return C7x(name, bits)
+    if isinstance(own, C7x) and (soc or name is None):
+        scale_type = None if soc == "tda4vm" and own.scale_type == 4 else own.scale_type  # which that SoC lacks
+        return replace(own, soc=soc or own.soc, bits=own.bits if bits is None else bits, scale_type=scale_type)
+    if soc:
+        return C7x(soc, 8 if bits is None else bits)
+    own = own if isinstance(own, Eve) else Eve()
+    return own if bits is None else replace(own, weight_bits=bits)
 
 
 def shape_of(text: str) -> tuple[int, ...]:

@@ -31,7 +31,7 @@ def run(
     ] = None,
     mean: Mean = None,
     scale: Scale = None,
-    preproc_type: Annotated[int | None, typer.Option(min=0, max=6, help="Read pictures by TI's preProcType.")] = None,
+    preproc_type: Annotated[int | None, typer.Option(help="Read pictures by TI's preProcType: 0 to 6, or 256.")] = None,
     soc: Soc = None,
     as_json: Json = False,
 ) -> None:
@@ -49,8 +49,8 @@ def run(
         "traces": traces,
         "frames": frames,
         "history": History(*history) if history else None,
-        "preprocessing": _preprocessing(mean, scale, preproc_type, inputs),
     }
+    steps = _preprocessing(mean, scale, preproc_type, inputs)
     given = {name: value for name, value in options.items() if value is not None}
     if params or soc or net.is_dir() or net_file(net):
         if not inputs:
@@ -60,7 +60,7 @@ def run(
         raise TidlError(f"{net}: a net file needs its parameter file too: qemu-tidl run NET PARAMS --input FILE.")
     else:
         jobs = map(runner.job_from_config, listed_configs(net))
-    runs = [runner.run(replace(job, **given)) for job in jobs]
+    runs = [runner.run(replace(job, **given, intake=job.intake.told(steps) if steps else job.intake)) for job in jobs]
     if as_json:
         show_json(runs[0].to_dict() if len(runs) == 1 else [result.to_dict() for result in runs])
     else:
@@ -71,15 +71,21 @@ def run(
 def _preprocessing(
     mean: list[float] | None, scale: list[float] | None, preproc_type: int | None, inputs: list[Path] | None
 ) -> "Preprocessing | None":
-    from qemu_tidl.runtime.frames import list_files
-    from qemu_tidl.runtime.pictures import TI_TYPES, is_picture, normalization
+    from qemu_tidl.runtime.frames import is_raw, list_files
+    from qemu_tidl.runtime.pictures import TI_TYPES, Preprocessing, is_picture
+    from qemu_tidl.targets.eve.import_config import MEAN_AND_SCALE
 
     if not (mean or scale) and preproc_type is None:
         return None
-    if inputs and not any(map(is_picture, list_files(inputs))):
-        raise TidlError("--mean, --scale and --preproc-type are for pictures, and no input is one. Leave them out.")
-    if preproc_type is None:
-        return normalization(mean, scale)
-    if mean or scale:
-        raise TidlError("--preproc-type has its own mean and scale. Give either it, or --mean and --scale.")
-    return TI_TYPES[preproc_type]
+    files = list_files(inputs or ())
+    if preproc_type in TI_TYPES:
+        if mean or scale:
+            raise TidlError("--preproc-type has its own mean and scale. Give either it, or --mean and --scale.")
+        if files and not any(map(is_picture, files)):
+            raise TidlError("--preproc-type is for pictures, and no input is one. Leave it out.")
+        return TI_TYPES[preproc_type]
+    if preproc_type not in (None, MEAN_AND_SCALE):
+        raise TidlError(f"--preproc-type is {preproc_type}; it must be 0 to 6, or {MEAN_AND_SCALE}.")
+    if files and all(map(is_raw, files)):
+        raise TidlError("--mean and --scale are for pictures and arrays, and no input is one. Leave them out.")
+    return Preprocessing(mean or (), scale or (() if preproc_type is None else (1.0,)))

@@ -5,14 +5,17 @@ from hashlib import sha256
 from pathlib import Path
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.files import PathLike, read_bytes, write_files
+from qemu_tidl.files import PathLike, locked, read_bytes, write_files
 from qemu_tidl.targets.folder import MANIFEST, TRACES, read_manifest
 
 
 def write_export(folder: Path, files: Mapping[str, bytes]) -> None:
     """Replace the earlier export, and nothing else. `files` ends with the manifest, whose checksums seal the rest."""
-    earlier = _earlier_files(folder)
-    contents = {folder / name: content for name, content in files.items()}
+    with locked(folder):
+        _replace_export({folder / name: content for name, content in files.items()}, _earlier_files(folder))
+
+
+def _replace_export(contents: dict[Path, bytes], earlier: dict[Path, str]) -> None:
     for path, content in contents.items():
         # Equal bytes lose nothing, and are what a killed export leaves before it has a manifest.
         if path.name != MANIFEST and path not in earlier and path.is_file() and read_bytes(path) != content:

@@ -1,6 +1,7 @@
 """Export a model that is given as files: a factory and a checkpoint or an ONNX file, and sample frames."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -8,13 +9,14 @@ from torch import Tensor
 
 from qemu_tidl.analysis.models import read_batches
 from qemu_tidl.deploy.destination import refuse_own_inputs
-from qemu_tidl.deploy.export import Export, export
-from qemu_tidl.errors import TidlError
+from qemu_tidl.deploy.export import Export, write_folder
+from qemu_tidl.errors import TidlError, warn
 from qemu_tidl.files import PathLike
 from qemu_tidl.frontends.from_torch.prepare import prepare
 from qemu_tidl.frontends.loading import is_quantized, load_model
 from qemu_tidl.nn.recording import record
-from qemu_tidl.runtime.frames import list_files
+from qemu_tidl.runtime.frames import is_raw, list_files
+from qemu_tidl.runtime.intake import Intake
 from qemu_tidl.targets import Target
 from qemu_tidl.tuning.calibrate import calibrate
 
@@ -42,11 +44,18 @@ def export_from_files(
     if not calibrated and not data:
         raise TidlError("The model has no ranges. Give sample frames with --data, or a fine-tuned --checkpoint.")
 
+    intake = replace(loaded.intake(mean, scale), takes_raw=any(map(is_raw, list_files(data))))
+    if target and loaded.trained_for and calibrated and not loaded.trained_for.rounds_like(target):
+        calibrated = not data
+        if calibrated:
+            warn(f"{checkpoint} is for {loaded.trained_for}, so only its ranges serve. Give --data to calibrate anew.")
     if not calibrated:
-        calibrate(model, read_batches(data, loaded.example, mean, scale))
-    golden = next(read_batches(data, loaded.example, mean, scale)) if data else _noise(model, loaded.example)
-    preprocessing = {"mean": mean, "scale": scale, "real": "(pixel - mean) * scale, RGB"} if mean or scale else None
-    return export(model, golden, folder, preprocessing=preprocessing)
+        calibrate(model, read_batches(data, loaded.example, intake))
+    if data:
+        return write_folder(model, next(read_batches(data, loaded.example, intake)), folder, intake)
+    # Without frames or options, nothing says that the model takes pixels over 255.
+    known = intake if intake.preprocessing and intake.preprocessing.is_stated else Intake()
+    return write_folder(model, _noise(model, loaded.example), folder, known, are_samples=False)
 
 
 def _has_ranges(model: torch.nn.Module) -> bool:
@@ -58,7 +67,8 @@ def _has_ranges(model: torch.nn.Module) -> bool:
 def _noise(model: torch.nn.Module, example: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """A golden frame that uses every input level, where a constant one would hide most faults."""
     recording, generator = record(model, example).exact(), torch.Generator().manual_seed(0)
-    spans = [recording.tensors[data_id].format.span for data_id in recording.graph.inputs]
+    formats = [recording.tensors[data_id].format for data_id in recording.graph.inputs]
+    spans = [(format.span[0] * format.unit, format.span[1] * format.unit) for format in formats]
     spans = spans if len(spans) == len(example) else spans[:1] * len(example)
     return tuple(
         torch.empty_like(x).uniform_(*span, generator=generator) for x, span in zip(example, spans, strict=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from hashlib import sha256
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -10,16 +11,17 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.files import PathLike, write_files
+from qemu_tidl.files import PathLike
 from qemu_tidl.graph import ops
 from qemu_tidl.progress import progress_bar
 from qemu_tidl.runtime.frames import as_argument, list_files, read_frames
-from qemu_tidl.runtime.pictures import TI_TYPES, Preprocessing, is_picture, normalization
+from qemu_tidl.runtime.intake import Intake, recorded_intake
+from qemu_tidl.runtime.pictures import TI_TYPES, Preprocessing, is_picture
 from qemu_tidl.runtime.program import Program
 from qemu_tidl.runtime.trace import Trace
 from qemu_tidl.targets.base import Evidence, History, Network
 from qemu_tidl.targets.eve.inference_config import q_bytes, read_inference_config
-from qemu_tidl.targets.folder import MANIFEST, read_manifest, read_network
+from qemu_tidl.targets.folder import MANIFEST, export_of, read_manifest, read_network, write_outputs
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class RunRequest:
     """The files that the job came from, which no output may overwrite."""
     inputs: tuple[Path, ...] = ()
     frames: int | None = None
-    preprocessing: Preprocessing | None = None
+    intake: Intake = field(default_factory=Intake)
     history: History = field(default_factory=History)
     output: Path | None = None
     traces: Path | None = None
@@ -77,21 +79,18 @@ def job_from_files(net: Path, params: Path | None, soc: str | None = None) -> Ru
     network = read_network(net, params, soc=soc, to_run=True)
     if not (net / MANIFEST).is_file():
         kept = ("*.onnx", "*.json", "*.prototxt", "*_net.bin", "*_io_1.bin")
-        return RunRequest(
-            network, (net, *filter(None, [params]), *(path for pattern in kept for path in net.glob(pattern)))
-        )
+        sources = (net, *filter(None, [params]), *(path for pattern in kept for path in net.glob(pattern)))
+        return RunRequest(network, sources, intake=_intake_beside(net, network) or Intake())
     manifest = read_manifest(net)
     sources = (net / MANIFEST, *(net / name for name in manifest["files"] if "\0" not in name))
-    return RunRequest(network, sources, preprocessing=_recorded_preprocessing(manifest.get("preprocessing")))
+    return RunRequest(network, sources, intake=Intake() if soc and manifest["units"] else recorded_intake(net))
 
 
-def _recorded_preprocessing(recorded: Any) -> Preprocessing | None:
-    """As the export command records it. A caller of `qt.export` may have put anything else there."""
-    try:
-        is_known = recorded.keys() in ({"mean", "scale"}, {"mean", "scale", "real"})
-        return normalization(recorded["mean"], recorded["scale"]) if is_known else None
-    except (AttributeError, TypeError, ValueError):
-        return None
+def _intake_beside(net: Path, network: Network) -> Intake | None:
+    """That of the export whose net file this is."""
+    folder = export_of(net) if net.is_file() else None
+    is_its_own = folder and sha256(network.image or b"").hexdigest() in read_manifest(folder)["files"].values()
+    return recorded_intake(folder) if folder and is_its_own else None
 
 
 def job_from_config(path: PathLike) -> RunRequest:
@@ -102,12 +101,13 @@ def job_from_config(path: PathLike) -> RunRequest:
     has_pictures = any(map(is_picture, list_files([settings.input])))
     if "rawImage" in config and config.flag("rawImage", True) == has_pictures:
         config.override("rawImage", int(not has_pictures), f"the input is {'a' if has_pictures else 'no'} picture")
+    intake = _intake_beside(settings.net, network) if settings.preproc_type is None else None
     return RunRequest(
         network,
         (config.file, settings.net, settings.params),
         (settings.input,),
         settings.frames,
-        TI_TYPES[settings.preproc_type],
+        intake or Intake(TI_TYPES[settings.preproc_type or 0]),
         settings.history,
         settings.output,
         base and base.parent,
@@ -124,7 +124,7 @@ def run(job: RunRequest) -> Run:
     network, inputs = job.network, list_files(job.inputs)
     if job.output and job.output.suffix.lower() == ".npy" and len(network.graph.outputs) > 1:
         raise TidlError(f"{job.output}: a .npy file holds one output, and there are several. Name a .bin file.")
-    frames = map(as_argument, read_frames(network, job.inputs, job.frames, job.preprocessing))
+    frames = map(as_argument, read_frames(network, job.inputs, job.frames, job.intake))
     program, first, results = Program(network), next(frames), []
     if job.calibrated_net:
         program = program.calibrate(first)
@@ -140,6 +140,8 @@ def run(job: RunRequest) -> Run:
                 spool.write(trace.output_bytes())
                 spool.writelines(q_bytes(tensor.format) for tensor in trace.outputs if job.writes_q)
         files: dict[Path, Any] = _trace_files(job, trace)
+        if job.output and (job.output in files or job.output == job.calibrated_net):
+            raise TidlError(f"{job.output}: two outputs would be this one file. Give each a name of its own.")
         written = [str(folder) for folder in (job.traces, job.device_traces) if folder]
         if job.calibrated_net:
             files[job.calibrated_net] = next(iter(network.target.write(program.network).values()))
@@ -150,7 +152,7 @@ def run(job: RunRequest) -> Run:
             spool.seek(0)
             files[job.output] = spool
             written.append(str(job.output))
-        write_files(files, inputs=[*job.sources, *inputs])
+        write_outputs(files, inputs=[*job.sources, *inputs])
     outputs = tuple(
         Output(data_id, x.name, network.graph.shapes[data_id], x.values.dtype.name, str(x.evidence))
         for data_id, x in zip(network.graph.outputs, trace.outputs, strict=True)
@@ -206,6 +208,6 @@ def _guesses(network: Network, history: History, frames: int) -> tuple[str, ...]
 
 def _notes(job: RunRequest, inputs: Sequence[Path], files: dict[Path, Any]) -> Iterator[str]:
     if any(map(is_picture, inputs)):
-        yield f"Pictures were read as {job.preprocessing or Preprocessing()}."
+        yield f"Pictures were read as {job.intake.preprocessing or Preprocessing(real=False)}."
     if job.traces and (others := set(job.traces.glob("trace_dump_*.y")) - set(files)):
         yield f"{job.traces} holds {len(others)} traces that this run did not write, such as {min(others).name}."

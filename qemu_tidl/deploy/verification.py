@@ -1,5 +1,7 @@
 """Prove that an export's files compute what the model does, by reading them as TI's tools would."""
 
+from dataclasses import replace
+
 import numpy as np
 from torch import Tensor
 
@@ -19,6 +21,7 @@ def verified(files: dict[str, bytes], network: Network, recording: Recording) ->
     counterparts = network.target.counterparts(network, stored)
     _check_integers(network, stored, counterparts)
     unlabelled, (stored, counterparts) = stored, _labelled(stored, network, counterparts)
+    stored = replace(stored, units={counterparts[i]: unit for i, unit in network.units.items() if i in counterparts})
     trace, checked = _run(stored, recording), 0
     for variant in network.target.rewritten(files):
         _check_optimized(_read(network, variant), unlabelled, trace)

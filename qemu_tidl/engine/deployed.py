@@ -54,6 +54,8 @@ def deployed(
         seen[name] += 1
         unique = name if seen[name] == 1 else f"{name}#{seen[name]}"
         finished.append(node.rewired(numbers).with_layer(name=unique, sources=sources or (name,)))
+    # A pool that took its Flatten in has the same values.
+    numbers |= {old.layer.outputs[0]: numbers[new.layer.outputs[0]] for old, new in pairs}
     numbers |= {old: numbers[first] for old, first in same.items() if first in numbers}
     return Deployed(finished, [numbers[data_id] for data_id in outputs], numbers, [origins[node] for node, _ in pairs])
 

@@ -2,47 +2,65 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qemu_tidl.engine.deployed import deployed
 from qemu_tidl.engine.exact import ExactModel, encode
 from qemu_tidl.engine.fixed_tensor import FixedTensor, refuse_non_finite
 from qemu_tidl.engine.folding import Folding
+from qemu_tidl.engine.gains import misfit_gains
 from qemu_tidl.engine.node import Node
 from qemu_tidl.engine.planning import Plan, measure, plan_graph, plan_node
 from qemu_tidl.engine.snapshot import Snapshot
 from qemu_tidl.engine.training.layers import extremes_of, run_layers
 from qemu_tidl.engine.training.trainer import Trainer
+from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.sums import without_autocast
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph
 from qemu_tidl.runtime.integer_layer import IntegerLayer
 from qemu_tidl.runtime.operations import run_in_float
-from qemu_tidl.targets.base import Operand, Parameters, Target
+from qemu_tidl.targets.base import Finding, Operand, Parameters, Target
 
 Inputs = Mapping[int, FixedTensor]
 """By data id. Those that an input layer has yet to quantize hold real values."""
 
+_SETTLED_AT_EXPORT = {"global-pool-size", "conv-padding", "network-size", "one-channel", "unknown-layer", "input-bits"}
 _MOST_SIZES, _SIZES_IN_USE = 64, 2
 """How many sizes keep their graph, and how many keep integers or a plan too, which are as large as the weights."""
 
 
 class DeviceModel:
-    def __init__(self, target: Target, nodes: Sequence[Node], outputs: Sequence[int]) -> None:
-        self.target, self.nodes = target, nodes
+    """`leaving` are those of its outputs that the device gives, if it also shows inner tensors."""
+
+    def __init__(
+        self, target: Target, nodes: Sequence[Node], outputs: Sequence[int], leaving: Sequence[int] = ()
+    ) -> None:
+        self.target, self.nodes, self._leaving = target, nodes, leaving or outputs
         self.graph = Graph(tuple(node.layer for node in nodes), tuple(outputs))
         self._quantized = [node for node in nodes if not node.layer.inputs and node.state.range is not None]
         self._arriving = [x.layer.outputs[0] for x in nodes if not x.layer.inputs and x.state.range is None]
         self._exact: tuple[Snapshot, ExactModel] | None = None
         self._trainer: Trainer | None = None
+        self._fitting_gains: list[Tensor | None] | None = None
 
     def placed(self) -> "DeviceModel":
         """With each layer's placement, for a graph that is all of the device's."""
         pairs = zip(self.nodes, self.target.placements(self.graph), strict=True)
         return DeviceModel(self.target, [replace(node, placement=x) for node, x in pairs], self.graph.outputs)
+
+    @cached_property
+    def refusals(self) -> list[Finding]:
+        """What the device cannot run at any size and in any network, so that training it would be in vain."""
+        final = deployed(self.nodes, self.graph.outputs, {}, {})
+        findings = self.target.violations(Graph(tuple(node.layer for node in final.nodes), tuple(final.outputs)))
+        return [x for x in findings if x.severity == "error" and x.code not in _SETTLED_AT_EXPORT]
 
     # Its parameters.
 
@@ -57,14 +75,33 @@ class DeviceModel:
         drop_dead = self.target.drops_dead_channels
         return _parameters(nodes or self.nodes, device, equalized=True, corrected=corrected, drop_dead=drop_dead)
 
+    def misfit_gains(self) -> str | None:
+        """The first layer at which calibration's gains do not cancel. A few layers alone cannot tell."""
+        return None if self._arriving else misfit_gains(self.target, self.graph, self.nodes, self._leaving)
+
+    def _refuse_misfit_gains(self) -> None:
+        gains = [x.state._buffers[name] for x in self.nodes for name in ("input_gain", "output_gain", "unit")]
+        if self._fitting_gains is not None and all(map(is_, gains, self._fitting_gains)):
+            return
+        if name := self.misfit_gains():
+            raise TidlError(
+                f"Layer '{name}' was calibrated with other neighbours: at another input size, with other settings "
+                "or cuts, or in another checkpoint. Call qt.calibrate(model, batches) again."
+            )
+        self._fitting_gains = gains
+
     # In float.
 
     def in_float(self, inputs: Mapping[int, Tensor], parameters: Sequence[Parameters] = ()) -> dict[int, Tensor]:
-        """Every tensor, by the float model's own parameters unless others are given."""
+        """Every tensor, by the float model's own parameters unless those with calibration's gains are given."""
         device = next(iter(inputs.values())).device
 
         def visit(item: tuple[Node, Parameters], values: list[Tensor]) -> Sequence[Tensor]:
-            return run_in_float(item[0].layer, item[1], values or [inputs[item[0].layer.outputs[0]]])
+            node, own = item
+            if not values:
+                real = inputs[node.layer.outputs[0]]
+                return [node.entering(real) if parameters else real]
+            return run_in_float(node.layer, own, values)
 
         with without_autocast(device):
             return self.graph.walk(zip(self.nodes, parameters or self.float_parameters(device), strict=True), visit)
@@ -80,12 +117,17 @@ class DeviceModel:
     @torch.no_grad()
     def exact(self, device: torch.device, given: Mapping[int, Format] = {}, plan: Plan = ()) -> ExactModel:
         """Under its own plan, or under one that the caller pins. It is kept until anything behind it changes."""
-        settings = [(format, format.drift) for format in given.values()], id(plan), torch.is_inference_mode_enabled()
+        settings = (
+            [(format, format.drift, format.unit) for format in given.values()],
+            id(plan),
+            torch.is_inference_mode_enabled(),
+        )
         state: list[Any] = [settings, device]
         for node in self.nodes:
             state += [node.state.placement, *node.state._buffers.values(), *node.source.state()]
         if plan or not (self._exact and self._exact[0].matches(state)):
             self._exact = None
+            self._refuse_misfit_gains()
             parameters = self.parameters(device, corrected=True)
             plan = plan or plan_graph(self.target, self.graph, self.nodes, measure(self.nodes, parameters), given)
             self._exact = (
@@ -126,6 +168,7 @@ class DeviceModel:
         ]
         key = modes, revisions, arriving, device, compiled, torch.is_inference_mode_enabled()
         if not (self._trainer and self._trainer.key == key):
+            self._refuse_misfit_gains()
             self._exact, self._trainer = None, Trainer(self.target, self.graph, self.nodes, device, compiled, key)
         return self._trainer
 
@@ -172,6 +215,17 @@ class ModelsBySize:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return ModelsBySize, ()
+
+    def latest(self) -> list[Any]:
+        """The one that was used last, if there is any."""
+        return list(self._built.values())[-1:]
+
+    def clear(self) -> None:
+        self._built = {}
+
+    def release(self) -> None:
+        for built in self._built.values():
+            built.release()
 
     def get(self, version: object, sizes: Hashable, build: Callable[[], Any]) -> Any:
         """`version` is all else that the graph follows from. What `build` returns has a method `release`."""

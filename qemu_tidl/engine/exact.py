@@ -27,7 +27,7 @@ def encode(
     layer, record, formula = planned.node.layer, None, planned.plan.formula
     if planned.plan.notes is not None:  # an input that arrives as integers has no record
         record = target.encode(planned.plan, weight.numpy(force=True) if isinstance(weight, Tensor) else weight)
-        formula = target.formula(layer, planned.operands, record)
+        formula = target.formula(layer, planned.operands, record).in_unit(formula.output.unit)
     return record, IntegerLayer(layer, formula, planned.operands, device=device)
 
 
@@ -62,7 +62,8 @@ class ExactModel:
 
     @cached_property
     def network(self) -> Network:
-        return self.target.legalize(Network(self.target, self.graph, tuple(self._records)))
+        units = {data_id: format.unit for data_id, format in self.formats.items() if format.unit != 1}
+        return replace(self.target.legalize(Network(self.target, self.graph, tuple(self._records))), units=units)
 
     def run(
         self, inputs: Mapping[int, Tensor], keep_all: bool = False, parameters: Sequence[Parameters] = ()
@@ -76,7 +77,7 @@ class ExactModel:
             if values:
                 return layer(values)
             x = entering[node.layer.outputs[0]]
-            return [x] if node.state.range is None else layer([x])
+            return [x] if node.state.range is None else layer([node.entering(x)])
 
         with without_autocast(self.device):
             return self.graph.walk(zip(self.nodes, layers, strict=True), visit, keep_all)

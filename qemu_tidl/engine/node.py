@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from qemu_tidl.engine.source import Source
 from qemu_tidl.engine.state import STATELESS, LayerState
@@ -31,6 +31,16 @@ class Node:
     """If given, what its output covers, whatever its state and inputs say."""
     placement: Placement = None
     """If None, its state's."""
+
+    def unit(self, own: Any, inputs: Sequence[Any]) -> Any:
+        """Of its output, given its state's and those of its inputs."""
+        if self.state.range is not None:
+            return 1.0 if own is None else own
+        return inputs[0] if inputs and not isinstance(self.layer.op, ops.Softmax | ops.ArgMax) else 1.0
+
+    def entering(self, real: Tensor) -> Tensor:
+        """For an input: real values in the device's own unit."""
+        return real if self.state.unit is None else real / self.state.unit
 
     def rewired(self, numbers: dict[int, int]) -> "Node":
         """With other data ids, for those in `numbers`."""
@@ -58,7 +68,7 @@ class Symbol(NamedTuple):
         return user_sizes(self.frame_shape, self.rank)
 
     def __str__(self) -> str:
-        return ops.shape_text(("N", *self.sizes))  # type: ignore[arg-type]
+        return ops.shape_text(("N", *self.sizes))
 
 
 def user_sizes(shape: ops.Shape, rank: int) -> tuple[int, ...]:

@@ -20,6 +20,7 @@ from qemu_tidl.targets.base import Formula, LayerPlan, Operand, Parameters, Span
 class Measured(NamedTuple):
     statistics: Statistics
     range: Span | None
+    unit: float | None = None
 
 
 class Planned(NamedTuple):
@@ -43,16 +44,22 @@ def measure(nodes: Sequence[Node], parameters: Sequence[Parameters]) -> list[Mea
             bias,
             slope,
             node.state.range,
+            node.state.unit,
         ]
     arrays = on_host(parts)
-    each = [arrays[start : start + 5] for start in range(0, len(arrays), 5)]
+    each = [arrays[start : start + 6] for start in range(0, len(arrays), 6)]
     if not _are_finite(arrays):
         name = next(node.layer.name for node, own in zip(nodes, each, strict=True) if not _are_finite(own))
         raise TidlError(
             f"Layer '{name}' has a NaN or infinite weight, bias, statistic or range. "
             "Load an earlier checkpoint, or lower the learning rate."
         )
-    return [Measured(Statistics(*own), None if span is None else tuple(span.tolist())) for *own, span in each]
+    return [
+        Measured(
+            Statistics(*own), None if span is None else tuple(span.tolist()), None if unit is None else unit.item()
+        )
+        for *own, span, unit in each
+    ]
 
 
 def _extremes(lines: Tensor) -> tuple[Tensor, Tensor] | tuple[np.ndarray, np.ndarray]:
@@ -104,7 +111,8 @@ def plan_node(target: Target, node: Node, operands: Sequence[Operand], measured:
             node = node.with_layer(activation=Activation.RELU)
     with blame(f"layer '{layer.name}'"):
         plan = target.plan(node.layer, node.placement or node.state.placement, operands, measured.statistics, span)
-    return Planned(node, operands, plan)
+    unit = node.unit(measured.unit, [operand.format.unit for operand in operands])
+    return Planned(node, operands, plan._replace(formula=plan.formula.in_unit(unit)))
 
 
 def _conversion(target: Target, join: Layer, index: int, operand: Operand, span: Span) -> Planned:

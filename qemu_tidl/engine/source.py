@@ -47,6 +47,14 @@ class Affine(Protocol):
     def terms(self) -> Terms: ...
 
 
+def is_live(norm: nn.Module) -> bool:
+    """Statistics that were reset are gathered anew even under `freeze`, until a pass with gradients."""
+    own = vars(norm)
+    if own.get("is_refilling") and torch.is_grad_enabled() and own["_buffers"]["num_batches_tracked"]:
+        own["is_refilling"] = False
+    return norm.training and (not own.get("frozen") or bool(own.get("is_refilling")))
+
+
 @dataclass(frozen=True)
 class Norm:
     """A BatchNorm module, wherever in the model it is registered."""
@@ -69,7 +77,7 @@ class Norm:
 
     @property
     def is_live(self) -> bool:
-        return (module := self.module).training and not vars(module).get("frozen")
+        return is_live(self.module)
 
     def state(self) -> list[Any]:
         return [*self.terms()]
@@ -78,6 +86,11 @@ class Norm:
         weight, bias, buffers = (module := self.module).weight, module.bias, module._buffers
         weight, bias = 1.0 if weight is None else weight, NO_BIAS if bias is None else bias
         return Terms(weight, bias, buffers["running_mean"], buffers["running_var"], module.eps)
+
+
+def _state_behind(find: Any) -> list[Any]:
+    """A lookup that computes its tensor says from what."""
+    return find.state() if hasattr(find, "state") else [find()]
 
 
 def _nothing() -> None:
@@ -102,7 +115,7 @@ class Source:
         return any(affine.is_live for affine in self.affines)
 
     def state(self) -> list[Any]:
-        state = [self.weight and self.weight(), self.bias(), self.slope and self.slope()]
+        state = [x for find in (self.weight, self.bias, self.slope) if find for x in _state_behind(find)]
         for affine in self.affines:
             state += affine.state()
         return state

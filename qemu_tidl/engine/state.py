@@ -1,5 +1,6 @@
 """What a model keeps for one device layer, beside the user's parameters."""
 
+import json
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +17,16 @@ CHECKPOINT_VERSION = 1
 UNSET = (1.0, -1.0)
 """A range whose ends are swapped. NaN would spoil averaging and comparing checkpoints."""
 
-ADJUSTMENTS = ("input_gain", "output_gain", "weight_shift", "bias_shift", "keep")
+ADJUSTMENTS = ("input_gain", "output_gain", "weight_shift", "bias_shift", "keep", "unit")
+
+
+def as_tensor(settings: Any, device: torch.device) -> Tensor:
+    """The bytes of their JSON, as floats: those survive whatever moves, casts or averages a checkpoint's tensors."""
+    return torch.tensor([*json.dumps(settings).encode()], dtype=torch.float32, device=device)
+
+
+def from_tensor(stored: Tensor) -> Any:
+    return json.loads(bytes(stored.float().round().int().tolist()))
 
 
 class LayerState(nn.Module):
@@ -28,6 +38,7 @@ class LayerState(nn.Module):
     input_gain, output_gain: per-channel factors that cancel between neighbouring layers, whatever the weights.
     weight_shift, bias_shift: small corrections of the rounding.
     keep: which weights survive pruning.
+    unit: that of the output's `Format`. The gains include its inverse.
     """
 
     range: Tensor | None
@@ -37,11 +48,14 @@ class LayerState(nn.Module):
     weight_shift: Tensor | None
     bias_shift: Tensor | None
     keep: Tensor | None
+    unit: Tensor | None
 
     revision = 0
     """It counts the changes after which training must not go on with the plan that it holds."""
     fixed_range: Span | None = None
     """For an input whose range the user has given."""
+    as_filter = False
+    """For a scale layer whose bias is too large for the device's, so that it must run as a convolution."""
 
     def __init__(self, ranged: bool = True, device: Any = None) -> None:
         super().__init__()
@@ -66,7 +80,7 @@ class LayerState(nn.Module):
 
     @property
     def is_adjusted(self) -> bool:
-        return any(self._buffers[name] is not None for name in ADJUSTMENTS)
+        return any(self._buffers[name] is not None for name in ADJUSTMENTS if name != "unit")
 
     @property
     def is_unset(self) -> bool:
@@ -81,9 +95,14 @@ class LayerState(nn.Module):
         """The gains stay: they cancel between layers whatever the weights are."""
         if self.range is not None:
             self.range.copy_(self.range.new_tensor(self.fixed_range or UNSET))
+            if self.fixed_range and self.unit is not None:
+                self.range /= self.unit
             self.clip.fill_(1)
         self.weight_shift = self.bias_shift = None
         self.revision += 1
+
+    def forget_gains(self) -> None:
+        self.input_gain = self.output_gain = self.unit = None
 
     def fit(self, layer: Layer, upgrade: Transform | None) -> None:
         """Bring a checkpoint's corrections to the shape that the layer's weights have on this target."""
@@ -99,9 +118,13 @@ class LayerState(nn.Module):
                     )
                 setattr(self, name, stored)
 
-    def _save_to_state_dict(self, *args: Any) -> None:
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """A resumed run starts with a new plan. On the CPU, where runs repeat to the bit, so must a run that saves."""
-        super()._save_to_state_dict(*args)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.range is not None and self.placement is not None:
+            destination[prefix + "placement"] = as_tensor(self.placement, self.range.device)
+        if self.range is not None and self.as_filter:
+            destination[prefix + "as_filter"] = self.range.new_ones(())
         if self.range is not None and self.range.is_cpu:
             self.revision += 1
 
@@ -115,6 +138,9 @@ class LayerState(nn.Module):
         version = int(state_dict.get(prefix + "version", CHECKPOINT_VERSION))
         if version > CHECKPOINT_VERSION:
             raise TidlError(f"The checkpoint has format version {version}, from a later release. Upgrade qemu_tidl.")
+        placement = state_dict.pop(prefix + "placement", None)
+        self.placement = None if placement is None else tuple(from_tensor(placement))
+        self.as_filter = state_dict.pop(prefix + "as_filter", None) is not None
         for name in ADJUSTMENTS:  # torch loads only into buffers that exist
             stored = state_dict.get(prefix + name)
             setattr(self, name, None if stored is None else torch.empty_like(stored, device=self.range.device))

@@ -12,7 +12,7 @@ import numpy as np
 from qemu_tidl.errors import blame
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.runtime.frames import holds_real_values, list_files, read_samples
-from qemu_tidl.runtime.pictures import TI_TYPES, Preprocessing, is_picture, normalization
+from qemu_tidl.runtime.pictures import TI_TYPES, Preprocessing, is_picture
 from qemu_tidl.targets.base import Span
 from qemu_tidl.targets.eve.import_config import MEAN_AND_SCALE, ImportConfig
 from qemu_tidl.targets.eve.quantizer import input_record
@@ -106,7 +106,7 @@ def _preprocessing(settings: ImportConfig) -> Preprocessing:
     if "preProcType" not in config:
         config.override("preProcType", MEAN_AND_SCALE, "only that type uses inMean and inScale")
     with blame(config.file):
-        return normalization(settings.mean, settings.scale or (1.0,))
+        return Preprocessing(settings.mean, settings.scale or (1.0,))
 
 
 def _ignore_preprocessing(settings: ImportConfig, reason: str) -> None:

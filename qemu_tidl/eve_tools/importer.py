@@ -9,15 +9,17 @@ from torch import Tensor, nn
 
 from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.eve_tools.import_input import ImportInput, import_inputs
-from qemu_tidl.files import read_bytes, write_files
+from qemu_tidl.files import read_bytes
 from qemu_tidl.frontends.from_onnx.reader import read_onnx
 from qemu_tidl.frontends.from_torch.prepare import convert
 from qemu_tidl.runtime.frames import Frames, as_argument, list_files, read_frames
+from qemu_tidl.runtime.intake import Intake
 from qemu_tidl.runtime.program import Program
 from qemu_tidl.runtime.trace import Trace
 from qemu_tidl.targets.base import Finding, Network, refuse_errors
 from qemu_tidl.targets.eve.import_config import ImportConfig, ImportTool, configured
 from qemu_tidl.targets.eve.inference_config import TI_HISTORY
+from qemu_tidl.targets.folder import write_outputs
 
 TEMP_DIR = "tempDir"
 _WRITTEN = "files.txt"
@@ -54,7 +56,7 @@ def import_model(settings: ImportConfig) -> Import:
             f"so later data ids differ from its. The first is '{added[0]}'."
         )
     network = configured(network, settings, [entry.q for entry in entries], bool(added))
-    frames = read_frames(network, [settings.sample], settings.sample_frames, entries[0].preprocessing)
+    frames = read_frames(network, [settings.sample], settings.sample_frames, Intake(entries[0].preprocessing))
     program, trace, count = _calibrated(Program(network), frames)
     if dead := [x.name for x in trace.values() if not x.values.any()]:
         settings.config.notes.append(
@@ -111,7 +113,7 @@ def _write(settings: ImportConfig, trace: Trace, folder: Path) -> None:
     listed = read_bytes(folder / _WRITTEN).decode(errors="replace").split() if (folder / _WRITTEN).is_file() else []
     files = {folder / name: content for name, content in scratch.items()}
     files |= zip((settings.net, settings.params), network.target.write(network).values(), strict=True)
-    write_files(
+    write_outputs(
         files,
         stale=[path for path in folder.glob("trace_dump_*") if path.name in listed],
         inputs=[settings.config.file, settings.model, *list_files([settings.sample])],

@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Format:
-    """`real = (integer - zero_point) / inverse_scale`."""
+    """`real = (integer - zero_point) / inverse_scale * unit`."""
 
     inverse_scale: float
     signed: bool
@@ -17,14 +17,23 @@ class Format:
     # A device's rounded gains leave the data slightly off the scale it declares. The true value is
     # `real * drift`; a quantizer that knows it corrects for it in the next layer's weights.
     drift: float = field(default=1.0, compare=False)
+    # A power of two that the device knows nothing of. It brings values that are too small or too large for the
+    # device's scales within their reach, and only the application applies it.
+    unit: float = field(default=1.0, compare=False)
 
     @cached_property
     def scale(self) -> float:
         """The real value of one level, as a float32 so that torch and NumPy multiply alike."""
-        return float(np.float32(1 / self.inverse_scale))
+        return float(np.float32(self.unit / self.inverse_scale))
+
+    @property
+    def multiplier(self) -> float:
+        """Levels per real unit."""
+        return self.inverse_scale / self.unit
 
     @property
     def true_scale(self) -> float:
+        """In the device's own unit, as `span` and all ranges are."""
         return self.drift / self.inverse_scale
 
     @property

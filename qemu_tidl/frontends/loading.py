@@ -1,7 +1,6 @@
 """A user's model from what a command line can name: a factory and a checkpoint, or an ONNX file."""
 
 import importlib
-import json
 import pickle
 import runpy
 import sys
@@ -9,21 +8,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qemu_tidl.engine.state import LayerState
-from qemu_tidl.errors import TidlError
+from qemu_tidl.errors import TidlError, blame, warn
 from qemu_tidl.files import PathLike
 from qemu_tidl.frontends.from_torch.prepare import prepare
 from qemu_tidl.graph.graph import MAX_TENSOR_VALUES
 from qemu_tidl.graph.ops import shape_text
-from qemu_tidl.nn.boundary import TARGET_KEY
+from qemu_tidl.nn.boundary import stored_target
 from qemu_tidl.nn.recording import record
-from qemu_tidl.targets import Target
-from qemu_tidl.targets.folder import target_from_json
+from qemu_tidl.runtime.intake import Intake
+from qemu_tidl.runtime.pictures import Preprocessing
+from qemu_tidl.targets import Eve, Target
 
 _NESTS = ("model", "state_dict", "model_state_dict")
 _WRAPPERS = ("module.", "_orig_mod.")  # what DistributedDataParallel and torch.compile put in front of each key
@@ -38,6 +37,12 @@ class Loaded:
     """Whether `model` is made of device layers that have their ranges. If not, it may still be a float model."""
     trained_for: Target | None = None
     """The target that the checkpoint names."""
+
+    def intake(self, mean: Sequence[float] | None, scale: Sequence[float] | None) -> Intake:
+        """For its samples, given a command's options."""
+        if getattr(self.model, "takes_integers", False) and not (mean or scale):
+            return Intake.of_samples(Preprocessing(scale=(1.0,)), is_told=False)
+        return Intake.of_samples(Preprocessing(mean or (), scale or ()))
 
 
 def load_model(
@@ -68,10 +73,15 @@ def load_model(
         return Loaded(model, example, calibrated=False)
     state, trained_for = read_checkpoint(checkpoint)
     calibrated = any(key.endswith("stage.range") for key in state)
+    if calibrated and not (target or trained_for or is_quantized(model)):
+        warn(f"{checkpoint} does not say what it was trained for, so it is taken for {Eve()}. Name any other target.")
+    if calibrated and target and trained_for and not trained_for.rounds_like(target):
+        state = _carried_over(checkpoint, state, trained_for, target)
     if calibrated and not is_quantized(model):
         model = prepare(model, example, target=target or trained_for, host=host, cut_after=cut_after)
     try:
-        model.load_state_dict(state)
+        with blame(checkpoint):
+            model.load_state_dict(state)
     except RuntimeError as error:
         raise TidlError(
             f"{checkpoint} does not fit {name}. Use the factory, and the cuts, that it was trained with. {error}"
@@ -79,6 +89,16 @@ def load_model(
     if calibrated:
         record(model, example).place()
     return Loaded(model, example, calibrated, trained_for)
+
+
+def _carried_over(path: PathLike, state: dict[str, Tensor], old: Target, new: Target) -> dict[str, Tensor]:
+    """The weights and ranges serve another width of the same device. The corrections of the rounding do not."""
+    if old.name != new.name:
+        raise TidlError(
+            f"{path} is for {old}, not for {new}. To carry the weights over, call "
+            "float_model.load_state_dict(state, strict=False), and export that model's checkpoint with --data."
+        )
+    return {key: x for key, x in state.items() if not key.endswith((".weight_shift", ".bias_shift", ".target"))}
 
 
 def is_quantized(model: nn.Module) -> bool:
@@ -120,17 +140,17 @@ def read_checkpoint(path: PathLike) -> tuple[dict[str, Tensor], Target | None]:
         state = next((state[nest] for nest in _NESTS if isinstance(state.get(nest), Mapping)), state)
     if not isinstance(state, Mapping) or not state or not all(isinstance(value, Tensor) for value in state.values()):
         raise TidlError(f"{path} holds no state_dict, bare or under {' or '.join(_NESTS)}. Save model.state_dict().")
-    target = _stored_target(path, getattr(state, "_metadata", {}))
+    with blame(path):
+        target = _first_target(state)
     for wrapper in _WRAPPERS:
         if all(key.startswith(wrapper) for key in state):
             state = {key.removeprefix(wrapper): value for key, value in state.items()}
     return dict(state), target
 
 
-def _stored_target(path: PathLike, metadata: Any) -> Target | None:
-    try:
-        stored = [json.loads(entry[TARGET_KEY]) for entry in metadata.values() if TARGET_KEY in entry]
-        # Drop-ins that follow their input's target record the default, so the first layer decides.
-        return target_from_json(stored[0]) if stored else None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise TidlError(f"{path}: its target is unknown to this release ({error}). Upgrade qemu_tidl.") from None
+def _first_target(state: Mapping[str, Tensor]) -> Target | None:
+    """Drop-ins that follow their input's target record the default, so the first layer decides."""
+    metadata = getattr(state, "_metadata", None)
+    metadata = metadata if isinstance(metadata, Mapping) else {}
+    paths = (key.removesuffix(".range") for key in state if key.endswith(".range"))
+    return next(filter(None, (stored_target(state, f"{path}.", metadata.get(path, {})) for path in paths)), None)

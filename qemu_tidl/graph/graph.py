@@ -14,6 +14,8 @@ from qemu_tidl.graph.ops import Shape
 
 MAX_TENSOR_VALUES = 1 << 29
 
+_PASSES_FACTORS = (ops.Pooling, ops.Resize, ops.Flatten, ops.Slice, ops.Crop, ops.TrainingOnly)
+
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
@@ -138,6 +140,19 @@ class Graph:
         """The layer that reads a tensor, if nothing else does."""
         readers = self.consumers[data_id]
         return readers[0] if len(readers) == 1 and data_id not in self.outputs else None
+
+    def ends_in_weights(self, data_id: int) -> bool:
+        """Whether every way on from this tensor does, so that a factor on it can be taken out again."""
+        pending = [data_id]
+        while pending:
+            if (data_id := pending.pop()) in self.outputs:
+                return False
+            for reader in self.consumers[data_id]:
+                if isinstance(reader.op, _PASSES_FACTORS):
+                    pending += reader.outputs
+                elif not isinstance(reader.op, ops.Weighted) or reader.activation is Activation.PRELU:
+                    return False
+        return True
 
     def macs(self, layer: Layer) -> int:
         """Multiply-accumulates per frame, without the merged activation and pool."""

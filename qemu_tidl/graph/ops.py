@@ -1,6 +1,6 @@
 """What a layer does, and the shapes that follow. Ops hold no parameters and no integer arithmetic."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, Literal
@@ -14,7 +14,7 @@ Shape = tuple[int, int, int]
 PoolKind = Literal["max", "average"]
 
 
-def shape_text(shape: Sequence[int]) -> str:
+def shape_text(shape: Sequence[int | str]) -> str:
     return "x".join(map(str, shape))
 
 
@@ -469,6 +469,8 @@ class Activate(Op):
 class TrainingOnly(Move):
     """It leaves its input as it is, except in training."""
 
+    passes_gains = True
+
 
 @dataclass(frozen=True)
 class Dropout(TrainingOnly):
@@ -479,6 +481,14 @@ class Dropout(TrainingOnly):
 @dataclass(frozen=True)
 class Detach(TrainingOnly):
     pass
+
+
+@dataclass(frozen=True)
+class Detour(TrainingOnly):
+    """The host's code on a tensor's real values, such as stochastic depth. It keeps the tensor's shape."""
+
+    function: Callable[[Any], Any]
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -501,6 +511,11 @@ class Unsupported(Opaque):
 
     def output_rank(self, input_rank: int) -> int:
         return 2 if self.flat else 4
+
+
+def averaged_count(op: Op, shape: Shape) -> int:
+    """How many values a pool's whole window holds, given its input's shape."""
+    return prod(op.window.kernel if isinstance(op, Pool) else shape[1:])
 
 
 def is_eltwise(op: Op, kind: str) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from qemu_tidl.engine.device_model import DeviceModel, ModelsBySize
 from qemu_tidl.engine.fixed_tensor import FixedTensor
 from qemu_tidl.engine.node import NO_SOURCE, Builder, Node, Symbol
-from qemu_tidl.engine.source import Affine, Source, lookup
+from qemu_tidl.engine.pruned import zero_pruned_weights
+from qemu_tidl.engine.source import Affine, Lookup, Source, lookup
 from qemu_tidl.engine.state import LayerState
 from qemu_tidl.engine.uncompiled import uncompiled
 from qemu_tidl.errors import TidlError
@@ -19,7 +21,12 @@ from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.nn.boundary import Input
 from qemu_tidl.nn.carrier import Carrier
 from qemu_tidl.nn.tape import active_tape, run_alone
-from qemu_tidl.targets.base import Target
+from qemu_tidl.targets.base import Target, refuse_errors
+
+
+def torch_class(kind: type) -> Any:
+    """The one of torch's that a drop-in stands for."""
+    return next(base for base in kind.__mro__ if base.__module__.startswith("torch.nn.modules."))
 
 
 class DeviceModule(nn.Module):
@@ -40,6 +47,11 @@ class DeviceModule(nn.Module):
     activation = Activation.NONE
     merged_pool: ops.Pool | None = None
     sources: tuple[str, ...] = ()
+    lookups: Mapping[str, Lookup] = MappingProxyType({})
+    """Where `qt.prepare` found the tensors that it uses in place of its own."""
+    ends_in_weights = False
+    """Whether only weights read its output. A drop-in cannot know."""
+    weight_owner: nn.Module | None = None
 
     revision = 0
     """It counts the changes after which its layers may be other ones."""
@@ -47,7 +59,7 @@ class DeviceModule(nn.Module):
     def __init_subclass__(cls) -> None:
         """Show torch's signature in `help` and in editors, in place of `*args, **kwargs`."""
         super().__init_subclass__()
-        original = next(base for base in cls.__mro__ if base.__module__.startswith("torch.nn.modules."))
+        original = torch_class(cls)
         if original is not nn.Module:
             keyword = inspect.Parameter("target", inspect.Parameter.KEYWORD_ONLY, default=None)
             cls.__signature__ = inspect.Signature([*inspect.signature(original).parameters.values(), keyword])
@@ -60,6 +72,10 @@ class DeviceModule(nn.Module):
         self._helpers: dict[str, LayerState] = {}
         self._models = ModelsBySize()
 
+    @property
+    def version(self) -> tuple[int, bool]:
+        return self.revision, self._modules["stage"].as_filter  # type: ignore[union-attr, return-value]
+
     def __setattr__(self, name: str, value: Any) -> None:
         before = getattr(self, name, self)
         is_same = before is value or (isinstance(value, str) and before == value)
@@ -67,8 +83,15 @@ class DeviceModule(nn.Module):
             vars(self)["revision"] = self.revision + 1
         super().__setattr__(name, value)
 
-    def _load_from_state_dict(self, *args: Any) -> None:
-        super()._load_from_state_dict(*args)
+    def _save_to_state_dict(self, *args: Any) -> None:
+        if self.stage.keep is not None:
+            zero_pruned_weights([node for model in self._models.latest() for node in model.nodes])
+        super()._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if self.input is not None:  # before any of its tensors has changed
+            self.input.refuse_other_target(state_dict, f"{prefix}input.", {})
+        super()._load_from_state_dict(state_dict, prefix, *args)
         self.revision += 1
 
     @uncompiled
@@ -77,10 +100,11 @@ class DeviceModule(nn.Module):
             inputs = tuple(inputs[0])
         fixed = inputs if isinstance(inputs[0], FixedTensor) else [*map(self._fixed, inputs)]
         # A replica, as DataParallel makes them, shares this module's attributes and has other parameters.
-        version, sizes = (id(self), self.revision, fixed[0].target), tuple((x.frame_shape, x.rank) for x in fixed)
-        outputs: list[Any] = run_alone(
-            self._models.get(version, sizes, lambda: self.alone(fixed[0].target, sizes)), fixed
-        )
+        version, sizes = (id(self), self.version, fixed[0].target), tuple((x.frame_shape, x.rank) for x in fixed)
+        model = self._models.get(version, sizes, lambda: self.alone(fixed[0].target, sizes))
+        if not active_tape.get():  # a tape takes all layers, so that one report can list their faults
+            refuse_errors(model.refusals)
+        outputs: list[Any] = run_alone(model, fixed)
         outputs = outputs if fixed is inputs else [*map(Carrier.of, outputs)]
         return tuple(outputs) if self.returns_tuple or len(outputs) > 1 else outputs[0]
 
@@ -117,13 +141,17 @@ class DeviceModule(nn.Module):
         return Layer(self.name, op, activation=self.activation, pool=self.merged_pool, sources=self.sources)
 
     def _own_source(self) -> Source:
-        return Source(lookup(self, "weight"), lookup(self, "bias"), self.affines)
+        weight, bias = (self.lookups.get(name) or lookup(self, name) for name in ("weight", "bias"))
+        return Source(weight, bias, self.affines)
 
     def _add(
         self, layer: Layer, inputs: Sequence[Symbol], source: Source = NO_SOURCE, state: LayerState | None = None
     ) -> list[Symbol]:
         """A layer with the module's own range, unless another state is given."""
-        return inputs[0].builder.add(Node(layer, state or self.stage, source, self), inputs)
+        outputs = inputs[0].builder.add(Node(layer, state or self.stage, source, self), inputs)
+        if self.ends_in_weights or not inputs[0].target.drifts(layer, inputs[0].frame_shape):
+            return outputs
+        return [self._add_helper("rescale", ops.Scale(outputs[0].frame_shape[0]), outputs)]
 
     def _add_helper(
         self, role: str, op: ops.Op, inputs: Sequence[Symbol], source: Source = NO_SOURCE, gain: float = 1.0
@@ -148,7 +176,7 @@ class DeviceModule(nn.Module):
 
 
 class Refusal(TidlError):
-    """Something that no device does. `prepare` collects these, to report them all at once."""
+    """Something that cannot run on the device. `prepare` collects these, to report them all at once."""
 
     def __init__(self, *name_problem_fix: str) -> None:
         super().__init__(*name_problem_fix)

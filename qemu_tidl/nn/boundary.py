@@ -1,6 +1,7 @@
 """Where real values enter and leave the device."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,26 @@ from torch import Tensor, nn
 from qemu_tidl.engine.device_model import DeviceModel, ModelsBySize
 from qemu_tidl.engine.fixed_tensor import REAL, FixedTensor
 from qemu_tidl.engine.node import Builder
-from qemu_tidl.engine.state import LayerState
+from qemu_tidl.engine.state import UNSET, LayerState, as_tensor, from_tensor
 from qemu_tidl.engine.uncompiled import uncompiled
 from qemu_tidl.errors import TidlError
 from qemu_tidl.nn.carrier import Carrier
 from qemu_tidl.nn.tape import active_tape, run_alone
 from qemu_tidl.targets import Eve
 from qemu_tidl.targets.base import Span, Target
-from qemu_tidl.targets.folder import target_to_json
+from qemu_tidl.targets.folder import target_from_json, target_to_json
 
-TARGET_KEY = "qemu_tidl_target"
+_TARGET_KEY = "qemu_tidl_target"
+
+
+def stored_target(state_dict: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any]) -> Target | None:
+    """What the `Input` at `prefix` saved. Checkpoints of format 1 have it in that module's `metadata`."""
+    try:
+        if prefix + "target" in state_dict:
+            return target_from_json(from_tensor(state_dict[prefix + "target"]))
+        return target_from_json(json.loads(metadata[_TARGET_KEY])) if _TARGET_KEY in metadata else None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise TidlError(f"The checkpoint's target is unknown to this release ({error}). Upgrade qemu_tidl.") from None
 
 
 class Input(LayerState):
@@ -44,10 +55,22 @@ class Input(LayerState):
         self._models = ModelsBySize()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """The target goes into torch's metadata, where code that averages checkpoints cannot damage it."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]][TARGET_KEY] = json.dumps(target_to_json(self.model_target))
+        destination[prefix + "target"] = as_tensor(target_to_json(self.model_target), self.range.device)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        self.refuse_other_target(state_dict, prefix, metadata)
+        state_dict.pop(prefix + "target", None)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+
+    def refuse_other_target(self, state_dict: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any]) -> None:
+        """Ranges and corrections that were found for other arithmetic would ruin the model silently."""
+        stored, span = stored_target(state_dict, prefix, metadata), state_dict.get(prefix + "range", UNSET)
+        if stored and span[0] <= span[1] and not stored.rounds_like(self.model_target):
+            raise TidlError(
+                f"The checkpoint is for {stored}, and this model for {self.model_target}. To carry the weights over, "
+                "call float_model.load_state_dict(state, strict=False), then prepare and calibrate that."
+            )
 
     @uncompiled
     def forward(self, x: Tensor) -> Tensor:

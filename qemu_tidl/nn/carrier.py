@@ -85,7 +85,7 @@ def _moved(layer: Layer, x: FixedTensor) -> FixedTensor:
     builder = Builder(x.target)
     (output,) = builder.add(Node(layer), [builder.enter(x.frame_shape, x.rank)])
     if tape := active_tape.get():
-        return tape.run(DeviceModel(x.target, builder.nodes, [output.data_id]), {0: x})[0]
+        return tape.run(DeviceModel(x.target, builder.nodes, [output.data_id]), {0: x})[output.data_id]
     return replace(x, values=move(layer.op, x.values, x.format.low)[0], rank=output.rank)
 
 
@@ -111,7 +111,7 @@ def max_pool_window(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Window | None:
-    """From the arguments of torch's `max_pool2d`; None if they ask for what no device does."""
+    """From the arguments of torch's `max_pool2d`; None if they ask for what qemu_tidl cannot do."""
     if pair(dilation) != (1, 1) or return_indices:
         return None
     return Window(

@@ -1,8 +1,11 @@
 """Switches for the late part of fine-tuning."""
 
+from functools import partial
+
 from torch import nn
 
 from qemu_tidl.engine.state import LayerState
+from qemu_tidl.nn.recording import unwrapped
 
 
 def freeze(model: nn.Module, *, batch_norm: bool = True, ranges: bool = True) -> None:
@@ -10,8 +13,14 @@ def freeze(model: nn.Module, *, batch_norm: bool = True, ranges: bool = True) ->
 
     With both frozen, a training step's forward pass is the device's.
     """
-    for module in model.modules():
+    for module in unwrapped(model).modules():
         if isinstance(module, LayerState):
             module.frozen = ranges
         elif isinstance(module, nn.modules.batchnorm._BatchNorm):
-            module.frozen = batch_norm  # type: ignore[assignment]
+            vars(module).update(frozen=batch_norm, is_refilling=False, reset_running_stats=partial(_reset, module))
+
+
+def _reset(norm: nn.modules.batchnorm._BatchNorm) -> None:
+    """As `swa_utils.update_bn` does. Frozen, the statistics would stay at zero and one."""
+    type(norm).reset_running_stats(norm)
+    vars(norm)["is_refilling"] = True

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qemu_tidl.engine.node import Symbol
-from qemu_tidl.engine.source import Norm, Source, Transform, lookup
+from qemu_tidl.engine.source import Norm, Source, Transform
 from qemu_tidl.engine.state import LayerState
 from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.arrays import swap_channel_axes
@@ -34,21 +34,34 @@ class Conv2d(DeviceModule, nn.Conv2d):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.padding_mode != "zeros":
-            raise self._refuse(f"the device cannot pad in mode '{self.padding_mode}'", "Pad with zeros")
         self.widen_borders((0, 0, 0, 0))
 
     def widen_borders(self, extra: Borders) -> None:
         """Take over the zero padding that the model applies before this layer."""
-        a, b, c, d = (own + more for own, more in zip(self._reversed_padding_repeated_twice, extra, strict=True))
+        self._extra = extra
+        self._geometry()
+
+    @property
+    def op(self) -> ops.Op:
+        return self._geometry()[2]
+
+    def _geometry(self) -> tuple[ops.Conv, Borders, ops.Op]:
+        """Its op without padding, that padding, and its op with even padding."""
+        if self.padding_mode != "zeros":
+            raise self._refuse(
+                f"it pads in mode '{self.padding_mode}', and qemu_tidl pads with zeros", "Pad with zeros"
+            )
+        rows, columns = pair(self.padding)
+        padding = self._reversed_padding_repeated_twice if isinstance(rows, str) else (columns, columns, rows, rows)
+        a, b, c, d = (own + more for own, more in zip(padding, self._extra, strict=True))
         window = Window(pair(self.kernel_size), pair(self.stride), dilation=pair(self.dilation))
-        self._unpadded, self._borders = ops.Conv(self.in_channels, self.out_channels, window, self.groups), (a, b, c, d)
-        if not (even := forms.evenly_padded(self._unpadded, self._borders)):
+        unpadded = ops.Conv(self.in_channels, self.out_channels, window, self.groups)
+        if not (even := forms.evenly_padded(unpadded, (a, b, c, d))):
             raise self._refuse("its padding is uneven and its kernel dilated", "Pad both sides alike")
-        self.op = even.op
+        return unpadded, (a, b, c, d), even.op
 
     def expand(self, x: Symbol) -> Symbol:
-        return _convolved(self, self._unpadded, self._borders, x, self._own_source())
+        return _convolved(self, *self._geometry()[:2], x, self._own_source())
 
 
 def _convolved(module: DeviceModule, op: ops.Conv, borders: Borders, x: Symbol, source: Source) -> Symbol:
@@ -106,9 +119,8 @@ class ConvTranspose2d(DeviceModule, nn.ConvTranspose2d):
 
     def expand(self, x: Symbol) -> Symbol:
         op, (below, beside), shape = self.op, pair(self.output_padding), x.frame_shape
-        source = Source(
-            lookup(self, "weight"), arrange=partial(_deconv_weight, groups=self.groups, taps=(0, beside, 0, below))
-        )
+        own = self._own_source()
+        source = Source(own.weight, arrange=partial(_deconv_weight, groups=self.groups, taps=(0, beside, 0, below)))
         if not x.target.supports(op, shape):
             if x.target.supports(replace(op, groups=1), shape):
                 op, source = replace(op, groups=1), _ungrouped(source, op.groups)
@@ -116,12 +128,12 @@ class ConvTranspose2d(DeviceModule, nn.ConvTranspose2d):
                 return result
         has_extras = self.bias is not None or bool(self.affines) or self.activation is not Activation.NONE
         if not x.target.needs_tail(op, has_extras):
-            return self._add(self._layer(op), [x], replace(source, bias=lookup(self, "bias"), affines=self.affines))[0]
+            return self._add(self._layer(op), [x], replace(source, bias=own.bias, affines=self.affines))[0]
         bare = self._add(Layer(self.name, op, sources=self.sources[:1]), [x], source, self.bare)
         tail = Layer(
             f"{self.name}.scale", ops.Scale(self.out_channels), activation=self.activation, sources=self.sources
         )
-        return self._add(tail, bare, replace(self._own_source(), weight=None))[0]
+        return self._add(tail, bare, replace(own, weight=None))[0]
 
     def _as_convolution(self, x: Symbol, op: ops.Deconv) -> Symbol | None:
         """None if the target has no such convolution either."""

@@ -45,7 +45,7 @@ class Softmax(DeviceModule, nn.Softmax):
     def expand(self, x: Symbol) -> Symbol:
         if x.rank != 2 or self.dim not in (None, 1, -1):
             raise self._refuse(
-                f"it got {x} with dim={self.dim}, and the device's SoftMax needs N x classes",
+                f"it got {x} with dim={self.dim}, and qemu_tidl's Softmax needs N x classes",
                 "Flatten its input, use argmax, or leave it on the host",
             )
         return self._add(self._layer(ops.Softmax()), [x])[0]
@@ -63,7 +63,7 @@ class ArgMax(DeviceModule):
     def expand(self, x: Symbol) -> Symbol:
         if x.rank != 4 or self.dim not in (1, -3):
             raise self._refuse(
-                f"it got {x} with dim={self.dim}, and the device's is over a map's channels",
+                f"it got {x} with dim={self.dim}, and qemu_tidl's is over a map's channels",
                 "Leave it on the host",
             )
         return self._add(self._layer(ops.ArgMax(self.keepdim)), [x])[0]

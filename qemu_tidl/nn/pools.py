@@ -62,7 +62,7 @@ class MaxPool2d(Pooling, nn.MaxPool2d):
             self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, self.return_indices
         )
         if window is None:
-            raise self._refuse("the device's max pooling has no dilation and returns no indices", "Do without them")
+            raise self._refuse("qemu_tidl's max pooling has no dilation and returns no indices", "Do without them")
         return window
 
 

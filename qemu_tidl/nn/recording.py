@@ -1,12 +1,15 @@
 """A user's model as the device sees it: its `DeviceModel`, and every tensor on one batch."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 from torch.utils._pytree import tree_leaves
 
 from qemu_tidl.engine.deployed import deployed
@@ -17,10 +20,34 @@ from qemu_tidl.engine.state import LayerState
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph
+from qemu_tidl.graph.share import HostShare
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.carrier import Carrier
 from qemu_tidl.nn.tape import Tape, taping
-from qemu_tidl.targets.base import Network, Target
+from qemu_tidl.nn.work import WorkCounter, host_share
+from qemu_tidl.targets.base import Finding, Network, Target
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """How a graph relates to the user's model."""
+
+    lines: Mapping[str, str] = field(default_factory=dict)
+    """For each layer that no module stands for, the line of code that made it."""
+    host: HostShare = field(default_factory=HostShare)
+    findings: Sequence[Finding] = ()
+    """What is wrong with the split between the device and the host."""
+
+    def located(self, findings: Iterable[Finding]) -> list[Finding]:
+        def with_line(finding: Finding) -> Finding:
+            line = self.lines.get(finding.layer) or self.lines.get(finding.layer.rpartition(".")[0])
+            return (
+                replace(finding, problem=f"{finding.problem} ({line})")
+                if line and line not in finding.problem
+                else finding
+            )
+
+        return [*map(with_line, findings)]
 
 
 @dataclass(frozen=True)
@@ -37,6 +64,9 @@ class Recording:
     twins: Sequence[tuple[int, LayerState]] = ()
     """An input that several drop-ins read has a state in each. These are the further ones, with its data id."""
     stored: Network | None = None
+    provenance: Provenance = field(default_factory=Provenance)
+    front: Any = None
+    """From the model's arguments to the device's real inputs."""
 
     @property
     def target(self) -> Target:
@@ -62,7 +92,15 @@ class Recording:
 
     @property
     def has_refusals(self) -> bool:
-        return any(isinstance(layer.op, ops.Unsupported) for layer in self.graph.layers)
+        is_refused = any(isinstance(layer.op, ops.Unsupported) for layer in self.graph.layers)
+        return is_refused or bool(self.provenance.findings)
+
+    def violations(self) -> list[Finding]:
+        return self.provenance.located([*self.target.violations(self.graph), *self.provenance.findings])
+
+    def refusals(self) -> list[Finding]:
+        """The violations under which the model does not even run."""
+        return self.provenance.located([*self.model.refusals, *self.provenance.findings])
 
     def states(self) -> Iterator[tuple[Node, LayerState]]:
         """Every state that has a range, with its node."""
@@ -109,23 +147,31 @@ def as_arguments(example: Any) -> tuple[Tensor, ...]:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Without what `torch.compile` and the parallel wrappers put around it."""
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    """Without what `torch.compile`, `AveragedModel` and the parallel wrappers put around it."""
+    if not isinstance(model, nn.Module):
+        remedy = "program.save writes its files" if hasattr(model, "network") else "Pass what qt.prepare returns"
+        raise TidlError(f"This needs a torch model, and got a {type(model).__name__}. {remedy}.")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel | AveragedModel):
         return unwrapped(model.module)
     return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) else model
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """In `eval()` without gradients; afterwards each module is back in its own mode."""
+    """In `eval()` without gradients; afterwards each module is back in its own mode, and a new one in its parent's."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        for module, training in modes.items():
-            module.training = training
+        _restore_modes(model, modes, modes[model])
+
+
+def _restore_modes(module: nn.Module, modes: Mapping[nn.Module, bool], default: bool) -> None:
+    vars(module)["training"] = modes.get(module, default)
+    for child in module.children():
+        _restore_modes(child, modes, module.training)
 
 
 def without_tf32() -> AbstractContextManager[None]:
@@ -136,27 +182,49 @@ def without_tf32() -> AbstractContextManager[None]:
 def record(model: nn.Module, arguments: Sequence[Tensor]) -> Recording:
     """Run the model once, in float and in `eval()`. A prepared model has its graph; any other is run on a tape."""
     model = unwrapped(model)
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, DeviceModule)}
-    if not layers:
+    is_prepared = hasattr(type(model), "own_recording")
+    if not is_prepared and not any(isinstance(module, LayerState) for module in model.modules()):
         raise TidlError("The model has no device layers. Pass it through qt.prepare, or build it from qt.nn.")
-    device = next(model.buffers()).device
+    device = next(chain(model.buffers(), model.parameters(), arguments)).device
     arguments = [argument.to(device) for argument in arguments]
     with evaluating(model):
-        if hasattr(type(model), "own_recording") and (recording := model.own_recording(arguments)):  # type: ignore[operator]
-            return recording
-        for name, module in layers.items():
-            if not module.sources:
+        if is_prepared:
+            return model.own_recording(arguments)  # type: ignore[operator]
+        for name, module in model.named_modules():
+            if isinstance(module, DeviceModule) and not module.sources:
                 module.name = name or type(module).__name__
-        with taping(tape := Tape(arguments)):
-            return _from_tape(tape, model(*arguments))
+        with taping(tape := Tape(arguments)), WorkCounter() as counter:
+            result = model(*arguments)
+    share = host_share(counter.work - tape.on_device.work, counter.work, len(arguments[0]))
+    recording = _from_tape(tape, result)
+    return replace(recording, provenance=Provenance(host=share), front=partial(_front, model, recording))
 
 
-def is_chaotic(model: nn.Module, arguments: Sequence[Tensor]) -> bool:
+class _Entered(Exception):
+    """Ends a pass as soon as it has made all the device's inputs."""
+
+
+def _front(model: nn.Module, recording: Recording, arguments: Sequence[Tensor]) -> list[Tensor]:
+    reals = {data_id: arguments[index] for index, data_id in recording.entered.items()}
+
+    def note(data_id: int, _: nn.Module, given: Sequence[Tensor]) -> None:
+        reals[data_id] = given[0]
+        if len(reals) == len(recording.graph.inputs):
+            raise _Entered
+
+    with ExitStack() as hooks, suppress(_Entered):
+        for data_id in recording.graph.inputs:
+            hooks.enter_context(recording.nodes[data_id].state.register_forward_pre_hook(partial(note, data_id)))
+        model(*arguments)
+    return [reals[data_id] for data_id in recording.graph.inputs]
+
+
+def is_chaotic(run: Callable[[Sequence[Tensor]], Recording], arguments: Sequence[Tensor]) -> bool:
     """Whether float32's own rounding shows in the outputs, as in a very deep untrained network.
 
     No two ways of computing such a model in float agree, so comparing them proves nothing.
     """
-    first, second = record(model, arguments), record(model, [argument.float() * (1 + 1e-6) for argument in arguments])
+    first, second = run(arguments), run([argument.float() * (1 + 1e-6) for argument in arguments])
     pairs = [(first.tensors[i].values, second.tensors[i].values) for i in first.graph.outputs]
     return any((a - b).norm() > 1e-4 * a.norm() for a, b in pairs)
 

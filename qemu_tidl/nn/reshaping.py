@@ -22,7 +22,7 @@ class Flatten(DeviceModule, nn.Flatten):
 
     def expand(self, x: Symbol) -> Symbol:
         if self.start_dim % x.rank != 1 or self.end_dim % x.rank != x.rank - 1:
-            raise self._refuse("the device flattens whole frames only", "Use start_dim=1 and end_dim=-1")
+            raise self._refuse("qemu_tidl flattens whole frames only", "Use start_dim=1 and end_dim=-1")
         return x if x.rank == 2 else self._add(self._layer(ops.Flatten()), [x])[0]
 
 
@@ -88,7 +88,7 @@ class Upsample(DeviceModule, nn.Upsample):
                 "Use one whole factor for both axes, without align_corners",
             )
         if self.mode not in ("nearest", "nearest-exact", "bilinear"):
-            raise self._refuse(f"no device resizes in mode '{self.mode}'", "Use 'nearest'")
+            raise self._refuse(f"qemu_tidl does not resize in mode '{self.mode}'", "Use 'nearest'")
         return ops.Resize("bilinear" if self.mode == "bilinear" else "nearest", int(factor))
 
     def expand(self, x: Symbol) -> Symbol:

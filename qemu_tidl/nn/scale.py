@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +11,9 @@ from qemu_tidl.engine.node import Symbol
 from qemu_tidl.engine.source import Norm, Source
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation
+from qemu_tidl.graph.window import Window
 from qemu_tidl.nn.base import DeviceModule
+from qemu_tidl.nn.conv import only_taps
 
 
 class Scale(DeviceModule):
@@ -23,9 +26,15 @@ class Scale(DeviceModule):
 
     def expand(self, x: Symbol) -> Symbol:
         op, slope = ops.Scale(self._channels() or x.frame_shape[0]), None if self.slope() is None else self.slope
-        if slope is None or x.target.merges_slope or not (self.affines or self.stage.is_adjusted):
+        if slope is not None and (x.target.merges_slope or not (self.affines or self.stage.is_adjusted)):
             return self._add(self._layer(op), [x], Source(affines=self.affines, slope=slope))[0]
-        scaled = self._add(replace(self._layer(op), activation=Activation.NONE), [x], Source(affines=self.affines))
+        layer, source = self._layer(op), Source(affines=self.affines)
+        if self.stage.as_filter:
+            layer = replace(layer, op=ops.Conv(op.channels, op.channels, Window((3, 3), padding=(1, 1)), op.channels))
+            source = replace(source, arrange=partial(only_taps, rows=(1, 2), columns=(1, 2)))
+        if slope is None:
+            return self._add(layer, [x], source)[0]
+        scaled = self._add(replace(layer, activation=Activation.NONE), [x], source)
         return self._add_helper("slope", op, scaled, Source(slope=slope))
 
     def _channels(self) -> int | None:

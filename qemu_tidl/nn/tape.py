@@ -10,6 +10,7 @@ from torch import Tensor
 from qemu_tidl.engine.device_model import DeviceModel
 from qemu_tidl.engine.fixed_tensor import REAL, FixedTensor
 from qemu_tidl.engine.node import Node
+from qemu_tidl.nn.work import WorkCounter
 
 
 @dataclass
@@ -24,10 +25,12 @@ class Tape:
     exits: list[tuple[FixedTensor, Tensor]] = field(default_factory=list)
     """What `qt.nn.Output` handed to the host, and as which real tensor."""
     last_float_op: str = ""
+    on_device: WorkCounter = field(default_factory=WorkCounter)
 
-    def run(self, model: DeviceModel, inputs: dict[int, FixedTensor]) -> list[FixedTensor]:
-        """Run one module's layers in float, and note them."""
-        values = model.in_float({data_id: x.values for data_id, x in inputs.items()})
+    def run(self, model: DeviceModel, inputs: dict[int, FixedTensor]) -> dict[int, FixedTensor]:
+        """Run one module's layers in float, and note them. Returns its tensors by its own data ids."""
+        with self.on_device:
+            values = model.in_float({data_id: x.values for data_id, x in inputs.items()})
         numbers = {data_id: x.data_id for data_id, x in inputs.items() if x.data_id >= 0}
         for node in model.nodes:
             if node.layer.outputs[0] not in numbers:
@@ -36,14 +39,14 @@ class Tape:
                     numbers[data_id] = tensor.data_id = len(self.tensors)
                     self.tensors.append(tensor)
                 self.nodes.append(node.rewired(numbers))
-        return [self.tensors[numbers[data_id]] for data_id in model.graph.outputs]
+        return {data_id: self.tensors[number] for data_id, number in numbers.items()}
 
 
 active_tape: ContextVar[Tape | None] = ContextVar("active_tape", default=None)
 
 
 @contextmanager
-def taping(tape: Tape) -> Iterator[None]:
+def taping(tape: Tape | None) -> Iterator[None]:
     token = active_tape.set(tape)
     try:
         yield
@@ -54,4 +57,4 @@ def taping(tape: Tape) -> Iterator[None]:
 def run_alone(model: DeviceModel, inputs: Sequence[FixedTensor]) -> list[FixedTensor]:
     """Run the few layers of one module."""
     tape, by_id = active_tape.get(), dict(zip(model.graph.inputs, inputs, strict=True))
-    return tape.run(model, by_id) if tape else model(by_id)
+    return [*map(tape.run(model, by_id).__getitem__, model.graph.outputs)] if tape else model(by_id)

@@ -1,13 +1,8 @@
-from qemu_tidl.analysis.analyze import Analysis, LayerAnalysis
+from qemu_tidl.analysis.analyze import REMEDIES, Analysis, LayerAnalysis
 from qemu_tidl.reports.checking import counted, percent
 from qemu_tidl.reports.terminal import say, show_table
 
 COLUMNS = [">cost", ">own dB", ">total dB", "mostly", ">clipped", ">levels", ">zeros", ">MACs"]
-REMEDIES = {
-    "clipping": "Its values pass its range. Calibrate on frames like these, or fine-tune.",
-    "rounding": "Its output's levels are too coarse. Narrow its range, as ReLU6 does, or fine-tune.",
-    "parameters": "Its rounded weights, bias or gains are off. Use more weight bits, or fine-tune.",
-}
 _TOP = 10
 
 
@@ -67,4 +62,5 @@ def basis(analysis: Analysis) -> str:
     copy = f", after calibrating a copy on the first {frames:,}" if frames else ""
     guesses = [layer.name for layer in analysis.layers if layer.evidence == "guess"]
     guessed = f" The device's rule is only a guess for: {', '.join(guesses)}." if guesses else ""
-    return f"Measured on {counted(analysis.frames, 'frame')}{copy}, for {analysis.target}.{guessed}"
+    host = f" {analysis.host}" if analysis.host.layers else ""
+    return f"Measured on {counted(analysis.frames, 'frame')}{copy}, for {analysis.target}.{guessed}{host}"

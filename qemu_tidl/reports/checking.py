@@ -33,7 +33,8 @@ def grouped(findings: Iterable[Finding]) -> dict[tuple[str, str, str], list[Find
 
 def verdict(check: Check) -> str:
     counts = f"{counted(len(check.errors), 'error')}, {counted(len(check.warnings), 'warning')}"
-    return f"The device {'can' if check.ok else 'cannot'} run this model: {counts}."
+    host = f" {check.host}" if check.host.layers else ""
+    return f"The device {'can' if check.ok else 'cannot'} run this model: {counts}.{host}"
 
 
 def notes(check: Check) -> list[str]:

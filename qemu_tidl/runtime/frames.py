@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, zip_longest
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from qemu_tidl.files import MAX_FILE_BYTES, PathLike
 from qemu_tidl.fixed.arrays import rounded_away
 from qemu_tidl.graph.ops import shape_text
 from qemu_tidl.runtime import pictures
-from qemu_tidl.runtime.pictures import Preprocessing, is_picture, normalization
+from qemu_tidl.runtime.intake import Intake
+from qemu_tidl.runtime.pictures import Preprocessing, is_picture
 from qemu_tidl.targets.base import Formula, Network
+from qemu_tidl.targets.folder import GOLDEN_INPUT
 
 Shapes = Sequence[Sequence[int]]
 Frames = Iterator[tuple[np.ndarray, ...]]
@@ -23,13 +25,17 @@ Frames = Iterator[tuple[np.ndarray, ...]]
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _FOLDER_SUFFIXES = (*pictures.SUFFIXES, *_ARRAY_SUFFIXES, ".y", ".bin", ".raw")
+_UNKNOWN, _SAMPLES = Intake(), Intake.of_samples(Preprocessing())
+
+
+class _Real(NamedTuple):
+    """One of the model's arguments, as opposed to the device's integers."""
+
+    values: np.ndarray
 
 
 def read_frames(
-    network: Network,
-    paths: Sequence[PathLike],
-    count: int | None = None,
-    preprocessing: Preprocessing | None = None,
+    network: Network, paths: Sequence[PathLike], count: int | None = None, intake: Intake = _UNKNOWN
 ) -> Frames:
     """The network's input integers.
 
@@ -38,37 +44,35 @@ def read_frames(
             per input, or raw or .npz files that hold all inputs.
         count: how many frames to read; 0 for all. Without it a raw file must hold exactly one, since a frame
             of the wrong size can pass for several.
-        preprocessing: for pictures. By default their RGB pixels are the integers.
     """
-    ids = network.graph.inputs
-    groups = [([path], [i]) for path, i in zip(paths, ids, strict=True)] if len(paths) == len(ids) else [(paths, ids)]
-    streams = [_integers(network, list_files(group), inputs, count, preprocessing) for group, inputs in groups]
-    found = 0
-    for parts in islice(_in_step(streams), count or None):
+    ids, found = network.graph.inputs, 0
+    ports = [
+        _InputPort(network.input_formula(i), shape, (1, *shape[1:]) if network.has_spare_plane(i) else shape)
+        for i in ids
+        for shape in [network.graph.shapes[i]]
+    ]
+    shapes = intake.shapes or [port.bare for port in ports]
+    groups = (
+        [([path], slice(i, i + 1)) for i, path in enumerate(paths)]
+        if len(paths) == len(shapes) > 1
+        else [(paths, slice(None))]
+    )
+    streams = [_named_parts(list_files(group), ports[part], shapes[part], count, intake) for group, part in groups]
+    for named in islice(_in_step(streams), count or None):
         found += 1
-        yield sum(parts, ())
+        with blame(", ".join(str(path) for path, _ in named)):
+            parts = [part for _, own in named for part in own]
+            frame = tuple(map(network.fit_frame, ids, _integers(parts, ports, intake)))
+        yield frame
     if count and found < count:
         raise TidlError(f"{', '.join(map(str, paths))}: {count} frames were asked for, and it holds {found}.")
 
 
-def read_samples(
-    paths: Sequence[PathLike],
-    shapes: Shapes,
-    mean: Sequence[float] | None = None,
-    scale: Sequence[float] | None = None,
-) -> Frames:
-    """A float model's inputs as float32, one array of each of `shapes` per frame.
-
-    Pictures, raw files and uint8 arrays hold pixels, which become `pixel / 255`, or `(pixel - mean) * scale`
-    if either is given. Other arrays hold the real values already.
-    """
-    preprocessing = normalization(mean, scale)
+def read_samples(paths: Sequence[PathLike], shapes: Shapes, intake: Intake = _SAMPLES) -> Frames:
+    """A float model's inputs as float32, one array of each of `shapes` per frame."""
     for path in list_files(paths):
         with blame(path):
-            for frame in _stored(path, shapes, preprocessing):
-                with np.errstate(over="ignore"):  # what overflows is refused below
-                    reals = [preprocessing.values(x) if x.dtype == np.uint8 else x.astype(np.float32) for x in frame]
-                yield tuple(map(_finite, reals))
+            yield from _reals(path, shapes, intake)
 
 
 def as_argument(frame: tuple[np.ndarray, ...]) -> np.ndarray | tuple[np.ndarray, ...]:
@@ -116,75 +120,108 @@ class _InputPort(NamedTuple):
     """The shape without a spare plane."""
 
 
-def _integers(
-    network: Network,
-    files: Sequence[Path],
-    ids: Sequence[int],
-    count: int | None,
-    preprocessing: Preprocessing | None,
-) -> Frames:
-    slots = [
-        _InputPort(network.input_formula(i), shape, (1, *shape[1:]) if network.has_spare_plane(i) else shape)
-        for i in ids
-        for shape in [network.graph.shapes[i]]
-    ]
+def _integers(parts: Sequence[Any], ports: Sequence[_InputPort], intake: Intake) -> list[np.ndarray]:
+    if intake.host and any(isinstance(part, _Real) for part in parts):
+        if not all(isinstance(part, _Real) for part in parts):
+            raise TidlError("the host preprocesses this model's inputs, so give all or none as the device's integers")
+        parts = [*map(_Real, intake.host([part.values for part in parts]))]
+    if len(parts) != len(ports):
+        raise TidlError(f"it gives {len(parts)} inputs, and the device has {len(ports)}. Put them all in one raw file")
+    pairs = zip(parts, ports, strict=True)
+    return [quantized(x.values.reshape(port.bare), port.formula) if isinstance(x, _Real) else x for x, port in pairs]
+
+
+def _named_parts(
+    files: Sequence[Path], ports: Sequence[_InputPort], shapes: Shapes, count: int | None, intake: Intake
+) -> Iterator[tuple[Path, Sequence[Any]]]:
     for path in files:
         with blame(path):
-            for frame in _integers_in(path, slots, count, preprocessing):
-                yield tuple(network.fit_frame(i, x) for i, x in zip(ids, frame, strict=True))
+            yield from ((path, frame) for frame in _parts(path, ports, shapes, count, intake))
 
 
-def _integers_in(
-    path: Path, slots: Sequence[_InputPort], count: int | None, preprocessing: Preprocessing | None
-) -> Frames:
-    shapes = [slot.shape for slot in slots]
-    if is_picture(path):
-        if preprocessing is None and any(slot.formula.output.signed and not slot.formula.gains for slot in slots):
+def _parts(
+    path: Path, ports: Sequence[_InputPort], shapes: Shapes, count: int | None, intake: Intake
+) -> Iterable[Sequence[Any]]:
+    """For each frame, each input as the device's integers or as a `_Real`."""
+    types, steps = [port.formula.output.dtype for port in ports], intake.preprocessing
+    if is_raw(path) and not (intake.takes_raw and path.name != GOLDEN_INPUT):
+        return _raw(path, _raw_shapes(path, ports, count), types, count is None)
+    if is_picture(path) and steps is None:
+        if intake.is_recorded or any(port.formula.output.signed and not port.formula.gains for port in ports):
             raise TidlError(
-                "the network's input is signed, so pixels need the preprocessing that it was trained with. "
+                "the network's input is not plain pixels, so they need the preprocessing that it was trained with. "
                 "Give --mean and --scale, or TI's --preproc-type"
             )
-        steps = preprocessing or Preprocessing()
-        for frame in _stored(path, [slot.bare for slot in slots], steps):
-            yield tuple(
-                quantized(steps.values(x), slot.formula, steps.real) for x, slot in zip(frame, slots, strict=True)
-            )
-    elif is_raw(path):
-        yield from _raw(
-            path, _raw_shapes(path, slots, count), [slot.formula.output.dtype for slot in slots], count is None
+        steps = Preprocessing(real=False)
+    if is_picture(path) and steps and not steps.real:
+        frames = _reals(path, [port.bare for port in ports], Intake(steps))
+        return (
+            [quantized(x, port.formula, real=False) for x, port in zip(frame, ports, strict=True)] for frame in frames
         )
-    else:
-        batches = [
-            _as_batch(array, slot.bare if _holds(array, slot.bare) and not _holds(array, shape) else shape)
-            for array, slot, shape in zip(_arrays(path, len(slots)), slots, shapes, strict=True)
+    if not is_raw(path) and not is_picture(path):
+        arrays = _arrays(path)
+        # No camera gives signed bytes.
+        are_integers = [
+            not _is_real(x) and (not intake.takes_arrays or (x.dtype.kind == "i" and x.dtype in types)) for x in arrays
         ]
-        real = list(map(_is_real, batches))
-        for frame in _in_step(batches):
-            yield tuple(
-                quantized(x, slot.formula) if is_real else x
-                for x, slot, is_real in zip(frame, slots, real, strict=True)
+        if all(are_integers) or (not intake.host and not intake.takes_arrays):
+            return _device_arrays(path, ports)
+    return ([*map(_Real, frame)] for frame in _reals(path, shapes, intake, count is None))
+
+
+def _device_arrays(path: Path, ports: Sequence[_InputPort]) -> Iterator[list[np.ndarray]]:
+    batches = [
+        _as_batch(array, port.bare if _holds(array, port.bare) and not _holds(array, port.shape) else port.shape)
+        for array, port in zip(_arrays(path, len(ports)), ports, strict=True)
+    ]
+    real = list(map(_is_real, batches))
+    for frame in _in_step(batches):
+        yield [
+            quantized(x, port.formula) if is_real else x for x, port, is_real in zip(frame, ports, real, strict=True)
+        ]
+
+
+def _reals(path: Path, shapes: Shapes, intake: Intake, single: bool = False) -> Frames:
+    """The one way from a file to a model's inputs.
+
+    Bytes are pixels. So are other whole numbers, if there is a mean or a scale for them. All else is real already.
+    """
+    steps = intake.preprocessing or Preprocessing()
+    if is_picture(path):
+        if len(shapes) > 1:
+            raise TidlError(
+                f"a picture fills one input, and there are {len(shapes)}. Use a .npz file with an array each"
             )
+        yield (_finite(steps.read(path, shapes[0])),)
+        return
+    if is_raw(path):
+        frames, are_pixels = _raw(path, shapes, single=single), [True] * len(shapes)
+    else:
+        batches = [_as_batch(array, shape) for array, shape in zip(_arrays(path, len(shapes)), shapes, strict=True)]
+        is_stated = steps.is_stated and intake.takes_arrays
+        frames, are_pixels = (
+            _in_step(batches),
+            [x.dtype == np.uint8 or (is_stated and not _is_real(x)) for x in batches],
+        )
+        if intake.is_told and not any(are_pixels):
+            raise TidlError(
+                "it has fractions, so it holds the model's real values, which get no mean and no scale. "
+                "Leave those options out, or save the pixels as whole numbers"
+            )
+    for frame in frames:
+        with np.errstate(over="ignore"):  # what overflows is refused below
+            reals = [steps.values(x) if own else x.astype(np.float32) for x, own in zip(frame, are_pixels, strict=True)]
+        yield tuple(map(_finite, reals))
 
 
-def _raw_shapes(path: Path, slots: Sequence[_InputPort], count: int | None) -> Shapes:
+def _raw_shapes(path: Path, ports: Sequence[_InputPort], count: int | None) -> Shapes:
     """A file has the spare planes if its size allows it and they are zeros. Otherwise they are further frames."""
-    full, bare = [slot.shape for slot in slots], [slot.bare for slot in slots]
+    full, bare = [port.shape for port in ports], [port.bare for port in ports]
     size = path.stat().st_size
     if full == bare or size % sum(map(prod, full)) or size == (count or 1) * sum(map(prod, bare)):
         return bare
-    spare = (x[slot.bare[0] :] for frame in _raw(path, full) for x, slot in zip(frame, slots, strict=True))
+    spare = (x[port.bare[0] :] for frame in _raw(path, full) for x, port in zip(frame, ports, strict=True))
     return bare if any(plane.any() for plane in spare) else full
-
-
-def _stored(path: Path, shapes: Shapes, preprocessing: Preprocessing) -> Frames:
-    if is_raw(path):
-        return _raw(path, shapes)
-    if not is_picture(path):
-        arrays = _arrays(path, len(shapes))
-        return _in_step([_as_batch(array, shape) for array, shape in zip(arrays, shapes, strict=True)])
-    if len(shapes) > 1:
-        raise TidlError(f"a picture fills one input, and there are {len(shapes)}. Use a .npz file with an array each")
-    return iter([(preprocessing.pixels(path, shapes[0]),)])
 
 
 def _raw(path: Path, shapes: Shapes, types: Sequence[np.dtype] = (), single: bool = False) -> Frames:
@@ -258,6 +295,6 @@ def quantized(values: np.ndarray, formula: Formula, real: bool = True) -> np.nda
     if formula.gains:
         levels = values.astype(np.float32) * np.float32(formula.gains[0])
     elif real:
-        levels = values.astype(np.float32) * np.float32(format.inverse_scale)
+        levels = values.astype(np.float32) * np.float32(format.multiplier)
         levels = (rounded_away(levels) if formula.ties_away else levels) + format.zero_point
     return np.floor(levels + np.float32(0.5)).clip(format.low, format.high).astype(format.dtype)

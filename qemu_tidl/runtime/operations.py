@@ -118,7 +118,7 @@ def move(op: ops.Op, x: Tensor, lowest: float = -torch.inf) -> tuple[Tensor, ...
             return (argmax(x),)
         case ops.Detach():
             return (x.detach(),)
-        case ops.Copy() | ops.Dropout():
+        case ops.Copy() | ops.TrainingOnly():
             return (x,)
         case ops.Reshape():
             return (x.reshape(-1, *op.shape),)

@@ -1,5 +1,6 @@
 """A quantized network, ready to run frames as the device does."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qemu_tidl.errors import TidlError, blame
-from qemu_tidl.files import PathLike, write_files
+from qemu_tidl.files import PathLike
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.sums import without_autocast
 from qemu_tidl.graph import ops
@@ -20,7 +21,7 @@ from qemu_tidl.runtime.frames import quantized
 from qemu_tidl.runtime.integer_layer import CPU, IntegerLayer
 from qemu_tidl.runtime.trace import Trace, TracedTensor
 from qemu_tidl.targets.base import History, Network, Operand, Record, operands_of
-from qemu_tidl.targets.folder import read_network
+from qemu_tidl.targets.folder import read_network, write_outputs
 
 Frame = Any
 """An integer array of C x H x W; for a network with several inputs, a list of them in order."""
@@ -107,7 +108,9 @@ class Program:
         files = self.network.target.write(self.network)
         if len(paths) != len(files):
             raise TidlError(f"save needs {len(files)} paths, for {' and '.join(files)}; it got {len(paths)}.")
-        write_files(dict(zip(map(Path, paths), files.values(), strict=True)))
+        if len(set(map(os.path.realpath, paths))) < len(paths):
+            raise TidlError(f"{paths[0]}: {' and '.join(files)} would be one file. Name two.")
+        write_outputs(dict(zip(map(Path, paths), files.values(), strict=True)))
 
     def _by_input(self, frame: Any) -> dict[int, Any]:
         ids = self.graph.inputs
@@ -135,6 +138,7 @@ class Program:
         self, values: Mapping[int, Tensor], formats: Mapping[int, Format], saturated: Mapping[int, int]
     ) -> Trace:
         name, evidence = self.graph.tensor_name, self.network.evidence
+        formats = {**formats, **{i: replace(formats[i], unit=unit) for i, unit in self.network.units.items()}}
         tensors = {
             i: TracedTensor(name(i), _array(values[i], formats[i]), formats[i], evidence[i], saturated.get(i))
             for i in self.graph.shapes

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from qemu_tidl.files import PathLike, write_files
+from qemu_tidl.files import PathLike
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.targets.base import Evidence, Network
+from qemu_tidl.targets.folder import write_outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,4 +65,4 @@ class Trace(Mapping[int, TracedTensor]):
         return dict(self.network.target.trace_file(data_id, tensor.values) for data_id, tensor in self.items())
 
     def save(self, folder: PathLike) -> None:
-        write_files({Path(folder, name): content for name, content in self.files().items()})
+        write_outputs({Path(folder, name): content for name, content in self.files().items()})

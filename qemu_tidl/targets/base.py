@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -22,9 +22,10 @@ Record = Any
 """What a target stores for one layer: a frozen dataclass that only that target reads."""
 
 Placement = Any
-"""What a layer's place in its graph decides about its arithmetic. Only its target reads it."""
+"""What a layer's place in its graph decides about its arithmetic: a tuple of numbers, which only its target reads."""
 
 ONNX_FILE = "model.onnx"
+HOST_FIX = "Leave it on the host, with qt.prepare(..., host=[...]) or cut_after=[...]"
 
 Span = tuple[float, float]
 """The lowest and the highest real value of a tensor."""
@@ -107,6 +108,9 @@ class Formula:
     priors: np.ndarray | None = None
     table: Array = None
     """A constant's integers; or, for a layer that looks its outputs up, the one for each input from the lowest."""
+
+    def in_unit(self, unit: float) -> "Formula":
+        return self if unit == self.output.unit else replace(self, output=replace(self.output, unit=unit))
 
     @cached_property
     def gain(self) -> Any:
@@ -210,11 +214,23 @@ class Target(ABC):
         """Beyond this many inputs, `qt.nn` joins tensors in stages."""
         return math.inf
 
+    def usable_peaks(self, op: ops.Op) -> Span:
+        """Outside these, a tensor's largest magnitude leaves the device no scale that uses most of its levels."""
+        return 0.0, math.inf
+
     def with_16_bits(self, layers: Sequence[str]) -> "Target":
         """The same target with these layers at 16 bits too."""
         raise TidlError(f"{self.name} has one width for all layers.")
 
+    @abstractmethod
+    def rounds_like(self, other: "Target") -> bool:
+        """Whether a model that was calibrated or trained for one serves the other as it is."""
+
     # What the device can run.
+
+    @abstractmethod
+    def lacks(self, operation: str, description: str) -> str:
+        """Why a torch function or an ONNX operator cannot run: the device has none, or only qemu_tidl has none."""
 
     @abstractmethod
     def supports(self, op: ops.Op, shape: ops.Shape) -> bool:
@@ -227,6 +243,13 @@ class Target(ABC):
     @abstractmethod
     def needs_tail(self, op: ops.Op, has_extras: bool) -> bool:
         """Whether a scale layer must follow the op, and take over its bias, BatchNorm and activation."""
+
+    def drifts(self, layer: Layer, shape: ops.Shape) -> bool:
+        """Whether, on an input of `shape`, its output is right only to weights, which can take a factor out again.
+
+        If anything else reads it, a scale layer must follow.
+        """
+        return False
 
     @abstractmethod
     def conversions(self, op: ops.Op, inputs: Sequence[Format]) -> Sequence[Span | None]:
@@ -322,6 +345,8 @@ class Network:
     """What the target's files call a tensor, where that is not its name in the graph."""
     is_compiled: bool = False
     """Whether it is what a compiler made of a model, and so is past that compiler's limits."""
+    units: Mapping[int, float] = field(default_factory=dict, repr=False)
+    """The `Format.unit` of each tensor that has another than 1. Only a manifest stores them."""
 
     def file_name(self, data_id: int) -> str:
         return self.file_names.get(data_id) or self.graph.tensor_name(data_id)
@@ -332,7 +357,8 @@ class Network:
     def input_formula(self, data_id: int) -> Formula:
         """Known even before the network is calibrated."""
         layer = self.graph.producers[data_id]
-        return self.target.formula(layer, [], self.records[self.graph.layers.index(layer)])
+        formula = self.target.formula(layer, [], self.records[self.graph.layers.index(layer)])
+        return formula.in_unit(self.units.get(data_id, 1.0))
 
     def input_format(self, data_id: int) -> Format:
         return self.input_formula(data_id).output
@@ -370,7 +396,8 @@ class Network:
         def visit(item: tuple[Layer, Record], formats: list[Format]) -> list[Format]:
             layer, record = item
             with blame(f"layer '{layer.name}'"):
-                formulas.append(self.target.formula(layer, operands_of(self.graph, layer, formats), record))
+                formula = self.target.formula(layer, operands_of(self.graph, layer, formats), record)
+            formulas.append(formula.in_unit(self.units.get(layer.outputs[0], 1.0)))
             return [formulas[-1].output] * len(layer.outputs)
 
         self.graph.walk(zip(self.graph.layers, self.records, strict=True), visit)

@@ -58,6 +58,7 @@ class TensorNote:
     sources: tuple[str, ...] | None = None
     compiled_name: str | None = None
     """What TI's compiler calls it."""
+    unit: float | None = None
 
     def filled_from(self, other: "TensorNote") -> "TensorNote":
         pairs = ((getattr(self, field.name), getattr(other, field.name)) for field in fields(self))

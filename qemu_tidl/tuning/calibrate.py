@@ -1,21 +1,24 @@
 """Fit a model to the device from sample data alone."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from qemu_tidl.engine.state import LayerState
-from qemu_tidl.errors import TidlError
+from qemu_tidl.errors import TidlError, warn
 from qemu_tidl.fixed.sums import without_autocast
-from qemu_tidl.nn.recording import Recording, evaluating, record
+from qemu_tidl.graph import ops
+from qemu_tidl.nn.recording import Recording, evaluating, record, unwrapped
 from qemu_tidl.progress import progress_bar
 from qemu_tidl.tuning.equalization import equalize
 from qemu_tidl.tuning.refinement import reaching_outputs, refine
 from qemu_tidl.tuning.samples import chunks
+from qemu_tidl.tuning.selection import FEWEST_FRAMES
 from qemu_tidl.tuning.sensitivity import score_tensors, sensitivities
 from qemu_tidl.tuning.survey import Survey
+from qemu_tidl.tuning.units import choose_units
 
 METHODS = ("equalization", "clipping", "rounding", "bias")
 Model = TypeVar("Model", bound=nn.Module)
@@ -24,7 +27,6 @@ _SENSITIVITY_VALUES = 1 << 21
 _BYTES = ((0.0, 255.0), (-128.0, 127.0))
 _HEADROOM = 1.15  # on the scores, where saturating would hide the very class that stands out
 _TOLERATED_LOSS = 1.1  # on the samples themselves, since the gains also allow for other data
-_FEWEST_FRAMES = 4  # below this, the methods would fit the samples and not the data
 
 
 def calibrate(
@@ -49,47 +51,83 @@ def calibrate(
     if unknown := set(methods) - set(METHODS):
         raise TidlError(f"There is no calibration method {min(unknown)!r}. Choose from {', '.join(METHODS)}.")
     # Leaving inference mode keeps the new buffers fit for training.
-    with torch.inference_mode(False), evaluating(model):
+    with torch.inference_mode(False), evaluating(unwrapped(model)):
         survey = Survey(model, progress_bar(chunks(model, batches, max_frames), "Measuring ranges", progress))
-        frames, entering = survey.frames()
+        frame, frames = survey.selection.frames(model, survey.strays)
         step = -(-frames[0].numel() // _SENSITIVITY_VALUES)
-        few = [argument[::step] for argument in frames]
-        in_float = record(model, few)
-        in_float.place()
-        _start_afresh(model, in_float, survey)
-        if not methods or len(frames[0]) < _FEWEST_FRAMES:
-            return model
-        with without_autocast(in_float.device):
-            exact = in_float.exact()
-            if "equalization" in methods and any(node.source.weight for node in in_float.nodes):
-                plain_error = _score_error(exact, in_float)
-                formulas = {x.layer.name: x.formula for x in in_float.model.exact(in_float.device).layers}
-                _set_ranges(in_float, survey, equalize(in_float, formulas, survey, sensitivities(in_float)))
-                # Its estimate knows nothing of a device's other limits, such as a small bias.
-                if _score_error(exact := in_float.exact(), in_float) > _TOLERATED_LOSS * plain_error:
-                    _undo_gains(in_float, survey)
-                    exact = in_float.exact()
-            if set(methods) - {"equalization"}:
-                inputs = dict(zip(exact.graph.inputs, entering, strict=True))
-                refine(exact, progress_bar(exact.nodes, "Correcting layers", progress), inputs, survey, methods)
+        in_float, units = _start_afresh(model, frame, [argument[::step] for argument in frames], survey)
+        if methods and len(frames[0]) < FEWEST_FRAMES:
+            warn(
+                f"Calibration got {len(frames[0])} frames of one size, and its methods need {FEWEST_FRAMES}, so it "
+                "only set ranges. Give it about a hundred varied frames."
+            )
+        elif methods:
+            with without_autocast(in_float.device):
+                exact = _equalized(in_float, survey, units) if "equalization" in methods else in_float.exact()
+                if set(methods) - {"equalization"}:
+                    inputs = dict(zip(exact.graph.inputs, _entering(model, frames), strict=True))
+                    refine(exact, progress_bar(exact.nodes, "Correcting layers", progress), inputs, survey, methods)
     return model
 
 
-def _start_afresh(model: nn.Module, in_float: Recording, survey: Survey) -> None:
-    for state in model.modules():
-        if isinstance(state, LayerState):
+def _start_afresh(
+    model: nn.Module, frame: Sequence[Tensor], few: Sequence[Tensor], survey: Survey
+) -> tuple[Recording, dict[int, float]]:
+    """With plain ranges, and each layer in a form that can hold its bias. `frame` has the deployed size."""
+    states = [state for state in model.modules() if isinstance(state, LayerState)]
+    for state in states:
+        state.as_filter = False
+    while True:
+        for state in states:
+            state.forget_gains()
             state.forget_calibration()
-            state.input_gain = state.output_gain = None
-    _set_ranges(in_float, survey, {})
+        record(model, frame).place()
+        in_float = record(model, few)
+        units = _set_ranges(in_float, survey, {})
+        scales = {
+            x.layer.name: x.state for x in in_float.nodes if isinstance(x.layer.op, ops.Scale) and x.source.affines
+        }
+        hazards = (
+            in_float.target.hazards(in_float.model.exact(in_float.device).network)
+            if scales and not in_float.refusals()
+            else []
+        )
+        if not (cut_off := [scales[x.layer] for x in hazards if x.code == "bias-saturates" and x.layer in scales]):
+            return in_float, units
+        for state in cut_off:
+            state.as_filter = True
 
 
-def _undo_gains(in_float: Recording, survey: Survey) -> None:
-    """With ones, since the processes of a distributed run must end with the same buffers whatever their data."""
+def _entering(model: nn.Module, frames: Sequence[Tensor]) -> list[Tensor]:
+    """As the device gets them, behind any preprocessing on the host."""
+    first = record(model, [argument[:1] for argument in frames])
+    if len(first.entered) == len(first.graph.inputs):
+        positions = {data_id: index for index, data_id in first.entered.items()}
+        return [frames[positions[data_id]].to(first.device) for data_id in first.graph.inputs]
+    recordings = (record(model, chunk) for chunk in chunks(model, [frames]))
+    reals = [[recording.tensors[data_id].real() for data_id in recording.graph.inputs] for recording in recordings]
+    return [torch.cat(parts) for parts in zip(*reals, strict=True)]
+
+
+def _equalized(in_float: Recording, survey: Survey, units: dict[int, float]) -> Recording:
+    exact = in_float.exact()
+    if not any(node.source.weight for node in in_float.nodes):
+        return exact
+    plain_error = _score_error(exact, in_float)
+    formulas = {x.layer.name: x.formula for x in in_float.model.exact(in_float.device).layers}
+    for _, state in in_float.states():
+        state.forget_gains()
+    _set_ranges(in_float, survey, equalize(in_float, formulas, units, survey, sensitivities(in_float)))
+    # Its estimate knows nothing of a device's other limits, such as a small bias.
+    if _score_error(exact := in_float.exact(), in_float) <= _TOLERATED_LOSS * plain_error:
+        return exact
+    # With ones, since the processes of a distributed run must end with the same buffers whatever their data.
     for _, state in in_float.states():
         for gain in (state.input_gain, state.output_gain):
             if gain is not None:
                 gain.fill_(1)
     _set_ranges(in_float, survey, {})
+    return in_float.exact()
 
 
 def _score_error(exact: Recording, in_float: Recording) -> float:
@@ -98,21 +136,23 @@ def _score_error(exact: Recording, in_float: Recording) -> float:
     return sum(float((got - wanted).norm() / (wanted.norm() + 1e-30)) for got, wanted in scores)
 
 
-def _set_ranges(recording: Recording, survey: Survey, gains: dict[str, Tensor]) -> None:
+def _set_ranges(recording: Recording, survey: Survey, gains: dict[str, Tensor]) -> dict[int, float]:
+    """Returns each tensor's unit."""
     spans: dict[LayerState, tuple[float, float]] = {}
     scores = reaching_outputs(recording)
     for node, state in recording.states():
-        if state.fixed_range:
-            continue
         extremes = survey.extremes[node.layer.name] * gains.get(node.layer.name, 1.0)
-        low, high = float(extremes.min()), float(extremes.max())
-        if survey.whole_inputs.get(node.layer.name) and high > 1:  # raw pixels enter as they are
+        low, high = state.fixed_range or (float(extremes.min()), float(extremes.max()))
+        if survey.is_whole(node.layer.name) and high > 1 and not state.fixed_range:  # raw pixels enter as they are
             low, high = next((span for span in _BYTES if span[0] <= low and high <= span[1]), (low, high))
         if node.layer.inputs and node.layer.outputs[0] in scores:
             lowest, highest = node.layer.activation.bounds
             low, high = max(lowest, low * _HEADROOM), min(highest, high * _HEADROOM)
         earlier = spans.get(state, (low, high))
         spans[state] = min(low, earlier[0]), max(high, earlier[1])
-    for state, span in spans.items():
+    ids = {state: node.layer.outputs[0] for node, state in recording.states()}
+    units = choose_units(recording, {ids[state]: max(map(abs, span)) for state, span in spans.items()})
+    for state, (low, high) in spans.items():
         assert state.range is not None
-        state.range.copy_(state.range.new_tensor(span))
+        state.range.copy_(state.range.new_tensor([low / units[ids[state]], high / units[ids[state]]]))
+    return units

@@ -4,19 +4,12 @@ from collections import Counter
 
 import numpy as np
 
-from qemu_tidl.engine.node import Node
+from qemu_tidl.engine.gains import absorbs_gains, passes_gains
 from qemu_tidl.graph import ops
 from qemu_tidl.nn.recording import Recording
-from qemu_tidl.targets.base import Target
 
 PINNED = 0
 """The class of the channels that must keep their scale."""
-
-
-def absorbs_gains(target: Target, node: Node) -> bool:
-    """Whether the layer has weights of the user's, as opposed to one that only copies values or applies a slope."""
-    is_bare_slope = node.source.slope is not None and not target.merges_slope
-    return isinstance(node.layer.op, ops.Weighted) and node.state.range is not None and not is_bare_slope
 
 
 def channel_classes(recording: Recording) -> dict[int, np.ndarray]:
@@ -53,7 +46,7 @@ def channel_classes(recording: Recording) -> dict[int, np.ndarray]:
             outputs = np.split(inputs[0], np.cumsum(op.channels)[:-1])
         elif isinstance(op, ops.Concat) and sum(map(len, inputs)) == width:
             outputs = [np.concatenate(inputs)]
-        elif op.passes_gains or (isinstance(op, ops.Weighted) and not absorbs_gains(recording.target, node)):
+        elif passes_gains(recording.target, node):
             join(inputs[0], inputs[-1])
             outputs = inputs[:1]
         else:

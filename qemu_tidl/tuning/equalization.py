@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qemu_tidl.engine.gains import absorbs_gains
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation
 from qemu_tidl.nn.recording import Recording
 from qemu_tidl.targets.base import Formula
-from qemu_tidl.tuning.channels import PINNED, absorbs_gains, channel_classes
+from qemu_tidl.tuning.channels import PINNED, channel_classes
 from qemu_tidl.tuning.sensitivity import Sensitivity
 from qemu_tidl.tuning.survey import Survey
 
@@ -51,9 +52,16 @@ class _Term:
 
 
 def equalize(
-    recording: Recording, formulas: dict[str, Formula], survey: Survey, sensitivity: dict[str, Sensitivity]
+    recording: Recording,
+    formulas: dict[str, Formula],
+    units: dict[int, float],
+    survey: Survey,
+    sensitivity: dict[str, Sensitivity],
 ) -> dict[str, Tensor]:
-    """Set the states' gains, and return by layer name the gain on each output channel."""
+    """Set the states' gains, and return by layer name the gain on each output channel.
+
+    The `formulas` are for tensors in those `units`.
+    """
     classes = {data_id: torch.from_numpy(channels) for data_id, channels in channel_classes(recording).items()}
     count = 1 + max(int(channels.max()) for channels in classes.values())
     if count == 1:
@@ -66,7 +74,7 @@ def equalize(
             continue
         peaks, formula = _likely_peaks(survey, layer.name), formulas[layer.name]
         weights = _log_floored(sensitivity[layer.name].gain.cpu())
-        terms.append(_activation_term(formula, peaks, outputs, weights))
+        terms.append(_activation_term(formula, units[layer.outputs[0]], peaks, outputs, weights))
         if absorbs_gains(recording.target, node) and len(outputs) == len(formula.weight):
             weight = recording.model.parameters(recording.device, [node], corrected=True)[0].weight
             assert weight is not None
@@ -101,11 +109,12 @@ def _log_floored(values: Tensor) -> Tensor:
     return (values + _FLOOR * values.mean() + 1e-30).log()
 
 
-def _activation_term(formula: Formula, peaks: Tensor, outputs: Tensor, weights: Tensor) -> _Term:
+def _activation_term(formula: Formula, unit: float, peaks: Tensor, outputs: Tensor, weights: Tensor) -> _Term:
     steps, channels, pinned = (peaks / formula.output.high).log(), outputs, torch.tensor([PINNED])
-    if formula.output.true_scale > 2.5 * float(steps.max().exp()):  # the device has no finer step than this one
+    step = formula.output.true_scale * unit
+    if step > 2.5 * float(steps.max().exp()):  # the device has no finer step than this one
         steps, channels = (
-            torch.cat([steps, steps.new_tensor([formula.output.true_scale]).log()]),
+            torch.cat([steps, steps.new_tensor([step]).log()]),
             torch.cat([outputs, pinned]),
         )
     return _Term(outputs, weights, steps, channels, pinned)

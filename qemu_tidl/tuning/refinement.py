@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from qemu_tidl.engine.fixed_tensor import FixedTensor
+from qemu_tidl.engine.gains import absorbs_gains
 from qemu_tidl.engine.node import Node
 from qemu_tidl.graph import ops
 from qemu_tidl.nn.recording import Recording
 from qemu_tidl.runtime.integer_layer import IntegerLayer
 from qemu_tidl.runtime.operations import activate, float_sums, merged_pool_in_float, run_in_float
-from qemu_tidl.tuning.channels import absorbs_gains
 from qemu_tidl.tuning.clipping import best_share
 from qemu_tidl.tuning.rounding import is_learnable, weight_shift
 from qemu_tidl.tuning.sensitivity import score_tensors
@@ -39,14 +39,14 @@ def refine(
         (parameters,) = model.parameters(device, [node])
         if not pairs:
             real = inputs[first].float().reshape(-1, *recording.graph.shapes[first])
-            floats: tuple[Tensor, ...] = (real.contiguous(memory_format=torch.channels_last),)
+            floats: tuple[Tensor, ...] = (node.entering(real).contiguous(memory_format=torch.channels_last),)
         # A drop-in that is called twice has one state for both.
         elif uses[state] == 1 and state.range is not None and layer.op.accumulates:
             sums = float_sums(layer, parameters, x_float)
             activated = activate(layer, parameters, sums)
             if "clipping" in methods and first not in unclipped:
                 _clip(node, activated, recording.tensors[first].format.peak, survey.spread(layer.name))
-            if "rounding" in methods and parameters.weight is not None and is_learnable(layer.op):
+            if "rounding" in methods and node.source.weight and is_learnable(layer.op):
                 state.weight_shift = weight_shift(layer.op, parameters.weight, as_it_stands().formula, x[0])
             is_bare = isinstance(layer.op, ops.Deconv) and target.needs_tail(layer.op, has_extras=True)
             if "bias" in methods and absorbs_gains(target, node) and not is_bare:

@@ -16,7 +16,8 @@ from qemu_tidl.nn.recording import as_arguments, record
 def prune(model: nn.Module, sparsity: float, example: Any, *, layers: Sequence[str] | None = None) -> list[str]:
     """Zero the smallest weights of each layer, as the device sees them with BatchNorm folded in.
 
-    The zeros are a mask beside the parameters, so no optimizer disturbs them, and `state_dict` carries them.
+    The zeros are a mask beside the parameters, so no optimizer disturbs them. `state_dict()` writes them into
+    the parameters too.
     Call it again with a larger share to prune gradually. In a distributed run, call it on every rank.
 
     Args:
@@ -32,11 +33,15 @@ def prune(model: nn.Module, sparsity: float, example: Any, *, layers: Sequence[s
         raise TidlError(f"sparsity is {sparsity}; give the share of weights to zero, from 0 to below 1, such as 0.8.")
     recording = record(model, [argument[:1] for argument in as_arguments(example)])
     nodes = _chosen(recording.nodes, [layers] if isinstance(layers, str) else layers)
+    masks: dict[Any, Tensor] = {}
     for node in nodes:
         with torch.inference_mode(False), torch.no_grad():  # a mask made in inference mode could not be trained with
             weight = recording.model.float_parameters(recording.device, [node])[0].weight
             assert weight is not None
-            node.state.keep = _largest(weight, node.state.keep, sparsity)
+            assert node.source.weight
+            # The layers that share a weight share its zeros.
+            keep = masks.setdefault((node.source.weight(), weight.shape), _largest(weight, node.state.keep, sparsity))
+            node.state.keep = keep.clone()
     return [node.layer.name for node in nodes]
 
 

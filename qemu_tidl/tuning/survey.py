@@ -1,17 +1,21 @@
 """One pass of the float model over the sample data."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from qemu_tidl.errors import TidlError
+from qemu_tidl.engine.input_range import refuse_misfit_range, share_outside
+from qemu_tidl.errors import TidlError, warn
 from qemu_tidl.nn.recording import Recording, record
 from qemu_tidl.runtime.operations import run_in_float
+from qemu_tidl.tuning.selection import Selection
 
-# The frames kept for the layer-by-layer methods: as many as fit this many values in the largest tensor.
-_KEPT_VALUES = 3 << 25
+# A frame is a stray if its input peaks this many times higher than all but this share of the frames.
+_STRAY_FACTOR, _STRAY_SHARE = 4.0, 0.05
+_FEWEST_TO_TELL = 4
 
 
 def by_channel(values: Tensor, rank: int) -> Tensor:
@@ -21,35 +25,46 @@ def by_channel(values: Tensor, rank: int) -> Tensor:
 
 class Survey:
     def __init__(self, model: nn.Module, chunks: Iterable[tuple[Tensor, ...]]) -> None:
-        self.extremes: dict[str, Tensor] = {}
+        self.selection = Selection()
+        self._seen: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        """By layer name: some frames' numbers, and for each of them every channel's lowest and highest value."""
+        self._are_whole: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._outside: dict[str, list[float]] = defaultdict(list)
+        count = 0
+        for chunk in chunks:
+            recording, numbers = record(model, chunk), torch.arange(count, count + len(chunk[0]))
+            self._measure(recording, numbers)
+            self.selection.offer(chunk, numbers, recording)
+            count += len(numbers)
+        self.strays = self._strays(recording, count)
+        """The numbers of the frames that are left out."""
+        self._by_frame = {name: self._without_strays(seen) for name, seen in self._seen.items()}
+        self.extremes = {name: torch.stack([x[:, 0].amin(0), x[:, 1].amax(0)]) for name, x in self._by_frame.items()}
         """By layer name, 2 x C: each channel's lowest and highest value, before any merged pool."""
-        self.whole_inputs: dict[str, bool] = {}
-        """By input name, whether all its values were whole numbers."""
-        self._peaks: dict[str, list[Tensor]] = {}
-        self._kept: list[tuple[Tensor, ...]] = []
-        self._stride = 1
-        for index, chunk in enumerate(chunks):
-            recording = record(model, chunk)
-            self._measure(recording)
-            self._keep(index, chunk, recording)
+        for node, state in recording.states():
+            if state.fixed_range:
+                extremes, shares = self.extremes[node.layer.name], self._outside[node.layer.name]
+                seen = float(extremes.min()), float(extremes.max())
+                refuse_misfit_range(node.layer.name, state.fixed_range, seen, sum(shares) / len(shares))
 
-    def frames(self) -> tuple[list[Tensor], list[Tensor]]:
-        """An even selection of the frames of the first one's size: as the model gets them, and as the device does."""
-        tensors = [torch.cat(parts) for parts in zip(*self._kept, strict=True)]
-        return tensors[: self._arguments], tensors[self._arguments :]
+    def is_whole(self, name: str) -> bool:
+        """Whether it is an input whose values were all whole numbers."""
+        return name in self._are_whole and bool(self._without_strays(self._are_whole[name]).all())
 
     def spread(self, name: str) -> float:
         """How far a channel's peak on other data may be from its peak here, as a standard deviation of the logarithm.
 
         The two halves of the samples tell. It is small in early layers, and large where channels stand for classes.
         """
-        first, second = (half.amax(0) for half in torch.cat(self._peaks[name]).tensor_split(2))
+        if len(peaks := self._by_frame[name].abs().amax(1)) < 2:
+            return 0.0
+        first, second = (half.amax(0) for half in peaks.tensor_split(2))
         floor = 0.05 * (first + second).mean() + 1e-30
         return float(((first + floor) / (second + floor)).log().square().mean().sqrt())
 
     @torch.no_grad()
-    def _measure(self, recording: Recording) -> None:
-        for node, _ in recording.states():
+    def _measure(self, recording: Recording, numbers: Tensor) -> None:
+        for node, state in recording.states():
             layer, tensor = node.layer, recording.tensors[node.layer.outputs[0]]
             values = tensor.values
             if layer.pool:
@@ -58,28 +73,38 @@ class Survey:
                     replace(layer, pool=None), parameters, [recording.tensors[layer.inputs[0]].values]
                 )
             values = by_channel(values, tensor.rank)
-            lows, highs = values.amin((2, 3)), values.amax((2, 3))
-            self._peaks.setdefault(layer.name, []).append(torch.maximum(-lows, highs))
-            seen = torch.stack([lows.amin(0), highs.amax(0)])
-            if not seen.isfinite().all():
+            ends = torch.stack([values.amin((2, 3)), values.amax((2, 3))], 1)
+            if not ends.isfinite().all():
                 raise TidlError(
                     f"'{layer.name}' has NaN or infinite values on the sample data. Check the data and the weights."
                 )
-            earlier = self.extremes.get(layer.name, seen)
-            self.extremes[layer.name] = torch.stack([earlier[0].minimum(seen[0]), earlier[1].maximum(seen[1])])
+            # The host may have made another number of frames of the model's arguments.
+            own = numbers[torch.arange(len(ends)) * len(numbers) // len(ends)]
+            self._seen[layer.name].append((own, ends))
             if not layer.inputs:
-                self.whole_inputs[layer.name] = self.whole_inputs.get(layer.name, True) and not values.frac().any()
+                self._are_whole[layer.name].append((own, ~values.frac().flatten(1).any(1)))
+            if state.fixed_range:
+                self._outside[layer.name] += [share_outside(values, state.fixed_range)] * len(ends)
 
-    def _keep(self, index: int, chunk: tuple[Tensor, ...], recording: Recording) -> None:
-        if index % self._stride or (self._kept and _sizes(chunk) != _sizes(self._kept[0][: len(chunk)])):
-            return
-        entering = [recording.tensors[data_id].real() for data_id in recording.graph.inputs]
-        self._kept.append((*(argument.clone() for argument in chunk), *entering))
-        self._arguments = len(chunk)
-        largest = max(tensor.values[0].numel() for tensor in recording.tensors.values())
-        if len(self._kept) > 1 and largest * sum(len(kept[0]) for kept in self._kept) > _KEPT_VALUES:
-            self._kept, self._stride = self._kept[::2], 2 * self._stride
+    def _strays(self, recording: Recording, count: int) -> Tensor:
+        """One frame that was not normalized, or has one bad value, would take the levels of all the others."""
+        strays = [torch.zeros(0, dtype=torch.long)]
+        for node, state in recording.states():
+            if not node.layer.inputs and count >= _FEWEST_TO_TELL:
+                numbers, ends = map(torch.cat, zip(*self._seen[node.layer.name], strict=True))
+                peaks = ends.abs().amax((1, 2)).cpu()
+                usual = float(peaks.sort(descending=True).values[max(1, int(_STRAY_SHARE * len(peaks)))])
+                limit = max([_STRAY_FACTOR * usual, *map(abs, state.fixed_range or ())])
+                if usual and len(found := numbers[peaks > limit]):
+                    strays.append(found)
+                    warn(
+                        f"Calibration left out {len(found)} of {count} frames, such as number {int(found[0])}: input "
+                        f"'{node.layer.name}' reaches {float(peaks.max()):.3g} there, and {usual:.3g} in the others. "
+                        "If such values are meant, state input_range."
+                    )
+        return torch.cat(strays)
 
-
-def _sizes(chunk: tuple[Tensor, ...]) -> list[torch.Size]:
-    return [argument.shape[1:] for argument in chunk]
+    def _without_strays(self, seen: list[tuple[Tensor, Tensor]]) -> Tensor:
+        numbers, values = map(torch.cat, zip(*seen, strict=True))
+        is_kept = ~torch.isin(numbers, self.strays)
+        return values[is_kept] if is_kept.any() else values

@@ -71,6 +71,8 @@ def read(dumps: list[Dump | None], note: TensorNote) -> Reading:
     for side in stored.keys() - raw.keys():
         real = np.nan_to_num(stored[side]).astype(np.float64)
         if scale := own[side].inverse_scale:
+            # TI's tools write floats in the device's own unit, and an application may write the model's.
+            scale = min(scale, scale / (own[side].unit or 1), key=lambda x: _misfit(real * x, own[side].dtype))
             reading.values[side] = _levels(real, scale, own[side].zero_point or 0, own[side].dtype)
             reading.remarks.append(Remark.FROM_FLOAT)
         elif raw:
@@ -142,6 +144,12 @@ def _looks_signed(raw: dict[int, np.ndarray], offsets: dict[int, bool]) -> bool:
     if any(offsets.values()):
         return bool(below_half > np.count_nonzero(sample < sixteenth))
     return bool(below_zero > below_half)
+
+
+def _misfit(levels: np.ndarray, dtype: np.dtype | None) -> float:
+    """The share of them that are no whole number of that type."""
+    most = np.inf if dtype is None else 256**dtype.itemsize
+    return float(((abs(levels - levels.round()) > 0.01) | (abs(levels) > most)).mean())
 
 
 def _levels(real: np.ndarray, inverse_scale: float, zero_point: int, dtype: np.dtype | None) -> np.ndarray:

@@ -51,6 +51,7 @@ def of_network(network: Network) -> Notes:
             formula.output.zero_point,
             layer.sources,
             network.file_names.get(data_id),
+            formula.output.unit,
         )
         for layer, formula in network
         for data_id in layer.outputs
@@ -68,7 +69,7 @@ def of_manifest(folder: Path) -> Notes:
 
 def _manifest_note(tensor: dict) -> TensorNote:
     channels, height, width = map(int, tensor["shape"])
-    format = Format(1 / tensor["scale"], bool(tensor["signed"]), int(tensor["bits"]))
+    format = Format(tensor.get("unit", 1) / tensor["scale"], bool(tensor["signed"]), int(tensor["bits"]))
     if min(channels, height, width, format.inverse_scale) <= 0 or not isfinite(format.inverse_scale):
         raise ValueError("its shape and scale must be positive")
     return TensorNote(
@@ -81,6 +82,7 @@ def _manifest_note(tensor: dict) -> TensorNote:
         int(np.int32(tensor["zero_point"])),
         tuple(map(str, tensor["sources"])),
         str(tensor.get("compiled_name", "")) or None,
+        float(tensor.get("unit", 1)),
     )
 
 

@@ -19,7 +19,7 @@ from qemu_tidl.targets.c7x import dumps as c7x
 from qemu_tidl.targets.c7x import folders as c7x_folders
 from qemu_tidl.targets.dumps import DumpName, TensorNote
 from qemu_tidl.targets.eve import dumps as eve
-from qemu_tidl.targets.folder import MANIFEST, TRACES, read_manifest, read_network
+from qemu_tidl.targets.folder import MANIFEST, TRACES, read_manifest, read_network, sealed_file
 
 if TYPE_CHECKING:
     from qemu_tidl.runtime.program import Program
@@ -94,7 +94,19 @@ def open_sides(a: Source, b: Source, logs: Sequence[Path]) -> tuple[Side, Side]:
     """One folder given twice stands for its `.y` files and its `.bin` files."""
     if isinstance(a, str | os.PathLike) and isinstance(b, str | os.PathLike) and Path(a).resolve() == Path(b).resolve():
         return _open_folder(Path(a), logs, offset=True), _open_folder(Path(b), logs, offset=False)
+    if isinstance(a, str | os.PathLike):
+        _refuse_changed_traces(Path(a))
     return _open(a, logs), _open(b, logs)
+
+
+def _refuse_changed_traces(folder: Path) -> None:
+    """An export's traces are what all else is held against."""
+    if (folder / MANIFEST).is_file():
+        manifest = read_manifest(folder)
+        for path in _files_in(folder / TRACES):
+            if (name := f"{TRACES}/{path.name}") in manifest["files"]:
+                with blame(path):
+                    sealed_file(folder, manifest, name)
 
 
 def _open(source: Source, logs: Sequence[Path]) -> Side:

@@ -71,7 +71,7 @@ class _Encoder:
         return uploaded(table, self.folding.device)
 
     def _hold_slopes(self, plan: Sequence[Planned], measured: Sequence[Measured]) -> None:
-        for index, (planned, (statistics, _)) in enumerate(zip(plan, measured, strict=True)):
+        for index, (planned, (statistics, *_)) in enumerate(zip(plan, measured, strict=True)):
             if statistics.slope is not None:
                 exact, then = uploaded([planned.plan.formula.slope, statistics.slope], self.folding.device)
                 self._slopes[index] = exact, then
@@ -205,7 +205,7 @@ class FoldedEncoder(_Encoder):
 
     def hold(self, plan: Sequence[Planned], measured: Sequence[Measured]) -> None:
         columns, self._grids, self._has_bias = [], [], []
-        for planned, (statistics, _), in_weight in zip(plan, measured, self._gain_in_weight, strict=True):
+        for planned, (statistics, *_), in_weight in zip(plan, measured, self._gain_in_weight, strict=True):
             formula, grid, _ = planned.plan
             assert grid
             units, gain = formula.accumulator_scale, formula.gain if in_weight else 1

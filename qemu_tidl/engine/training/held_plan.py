@@ -27,7 +27,7 @@ class Mode(NamedTuple):
 
 
 class HeldPlan:
-    """`gains` has the per-channel output gains that are on the device already, and `are_whole` is about the inputs."""
+    """`gains` has the per-channel gains that are on the device already, and `are_whole` is about the inputs."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class HeldPlan:
         def wholeness(node: Node, inputs: list[bool]) -> list[bool]:
             op, outputs = node.layer.op, node.layer.outputs
             is_whole = op.accumulates or all(inputs) if inputs else are_whole[outputs[0]]
-            return [is_whole and not (isinstance(op, ops.Dropout) and node.owner.training)] * len(outputs)
+            return [is_whole and not (isinstance(op, ops.Dropout | ops.Detour) and node.owner.training)] * len(outputs)
 
         self.is_whole = graph.walk(nodes, wholeness)
         self.layers: list[Held] = []
@@ -63,7 +63,7 @@ class HeldPlan:
             table = uploaded(formula.table - formula.output.zero_point, self._device)
             return Held(layer, first, table=table, is_tracked=node.state.follows_batches, mask=Mask.OUTPUT)
         if not op.accumulates:
-            return Held(layer, first, is_active=node.owner.training, last_wins=formula.last_wins)
+            return Held(layer, first, gain, is_active=node.owner.training, last_wins=formula.last_wins)
         has_gains, is_sum = isinstance(formula.gain, np.ndarray), ops.is_eltwise(op, "sum")
         bias = (
             None if grid or is_sum or formula.bias is None or not (is_compiled or formula.bias.any()) else formula.bias
@@ -87,6 +87,7 @@ class HeldPlan:
 def _numbers(planned: Planned) -> list[float]:
     layer, formula = planned.node.layer, planned.plan.formula
     gain = 1.0 if isinstance(formula.gain, np.ndarray) else float(next(iter(formula.input_steps), formula.gain))
+    gain = planned.operands[0].format.true_scale if isinstance(layer.op, ops.Detour) else gain
     offset, folded_gain, zero = formula.half, 1.0, formula.output.zero_point
     if ops.is_eltwise(layer.op, "sum"):
         offset, folded_gain = offset + (0 if formula.bias is None else formula.bias.item() * gain), gain

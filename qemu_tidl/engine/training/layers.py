@@ -54,7 +54,7 @@ class Encoded(NamedTuple):
 
 
 class OutputStage(NamedTuple):
-    """`clamp(floor(sums * gain + offset), low, high)`. A softmax has its input's step as its gain."""
+    """`clamp(floor(sums * gain + offset), low, high)`. A softmax or a detour has its input's step as its gain."""
 
     gain: Number
     offset: Number
@@ -127,6 +127,8 @@ def run_layers(work: Work) -> tuple[list[Tensor], list[Tensor]]:
             return [_accumulating(held, encoded, stage, stages, inputs, extremes, work.dtype)]
         if isinstance(op, ops.Dropout):
             return [dropped(op, inputs[0])] if held.is_active else inputs
+        if isinstance(op, ops.Detour):
+            return [_detoured(op, inputs[0].float(), stage.gain if held.gain is None else stage.gain / held.gain)]
         if isinstance(op, ops.Softmax):
             return [softmax_levels(inputs[0], stage.gain, stage.high).view(inputs[0].shape)]
         if isinstance(op, ops.ArgMax):
@@ -169,6 +171,12 @@ def _accumulating(
     levels = levels.clamp_(stage.low, stage.high).to(dtype)
     levels = straight_through_sum(levels, sources, slopes, (stage.gradient_low, stage.high), held.mask)
     return merged_average(pool, levels).to(dtype)
+
+
+def _detoured(op: ops.Detour, levels: Tensor, step: Number) -> Tensor:
+    """`step` is what a level is worth to the float model."""
+    real = (levels * step).contiguous()
+    return op.function(real.flatten(1) if op.rank == 2 else real).reshape(levels.shape) / step
 
 
 def _looked_up(

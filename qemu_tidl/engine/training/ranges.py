@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qemu_tidl.engine.fixed_tensor import FixedTensor
+from qemu_tidl.engine.input_range import refuse_misfit_range, share_outside
 from qemu_tidl.engine.node import Node
 from qemu_tidl.engine.readback import on_host, uploaded
 from qemu_tidl.engine.training.encoders import LiveEncoder
@@ -19,10 +20,14 @@ from qemu_tidl.targets.base import Parameters
 
 # What saturates gets no gradient, so a range must keep up with a layer that grows. It can shrink at leisure.
 _GROWTH, _DECAY = 0.5, 0.05
+# An input's range only grows, so that pixels keep theirs. A batch that is off by more than this factor moves nothing,
+# since one bad value would last for good. After 2 such batches in a row that are too large, or 20 that are too
+# small, the range starts afresh.
+_FAR_OFF, _PATIENCE = 4.0, 5
 
 
 class RangeTracker:
-    """Its vectors have two entries per layer. The lower end is negated, so that wider is larger at both ends."""
+    """Its vectors have two entries per layer, inputs first. The lower end is negated, so that wider is larger."""
 
     def __init__(self, nodes: Sequence[Node], device: torch.device) -> None:
         self.nodes, columns = nodes, []
@@ -31,6 +36,8 @@ class RangeTracker:
             columns += [(-1, -cap, -floor, -rates[0], -rates[1]), (1, floor, cap, *rates)]
         table = uploaded(np.reshape(columns, (-1, 5)).T, device)
         self._signs, self._least, self._most, self._growth, self._decay = table
+        self._inputs = 2 * sum(not node.layer.inputs for node in nodes)
+        self._far_batches = torch.zeros(self._inputs // 2, 1, device=device)
 
     def units(self, steps: Sequence[float]) -> Tensor:
         """What turns each layer's extremes into ends of its range, given the real value of one of its levels."""
@@ -40,9 +47,20 @@ class RangeTracker:
 
     def follow(self, extremes: list[Tensor], units: Tensor, ranges: Tensor) -> None:
         """`extremes` has each layer's lowest and highest value in this batch, and `ranges` their ranges so far."""
-        change = self._widest(extremes, units).addcmul_(ranges, self._signs, value=-1)
-        change *= torch.where(change > 0, self._growth, self._decay)
+        ends = self._widest(extremes, units)
+        change = torch.addcmul(ends, ranges, self._signs, value=-1)
+        rates = torch.where(change > 0, self._growth, self._decay)
+        if self._inputs:
+            self._doubt_inputs(*(x[: self._inputs].view(-1, 2) for x in (ends, ranges, rates, self._signs)))
+        change *= rates
         torch._foreach_add_([node.state._buffers["range"] for node in self.nodes], change.split(2))  # type: ignore[misc]
+
+    def _doubt_inputs(self, ends: Tensor, ranges: Tensor, rates: Tensor, signs: Tensor) -> None:
+        """It changes `rates`, and reads nothing back from the device."""
+        ratio = ends.amax(1, keepdim=True) / torch.linalg.vector_norm(ranges, torch.inf, 1, keepdim=True)
+        is_far = ratio != (near := ratio.clamp(1 / _FAR_OFF, _FAR_OFF))
+        self._far_batches = torch.addcmul(is_far, self._far_batches, is_far)
+        torch.where(is_far, (self._far_batches * near >= _PATIENCE) * signs, rates, out=rates)
 
     def start(self, real_extremes: list[Tensor]) -> None:
         """Set the ranges to this batch's."""
@@ -80,7 +98,10 @@ def start_ranges(
         (node, own), layer = item, item[0].layer
         if not values:
             x = inputs[layer.outputs[0]]
-            real = centred(x.values, x.format) * x.format.true_scale
+            real = node.entering(centred(x.values, x.format) * x.format.true_scale)
+            if span := node.state.fixed_range:
+                low, high = map(float, extremes_of(x.values))
+                refuse_misfit_range(layer.name, span, (low, high), share_outside(x.values, span))
         elif layer.op.accumulates:
             real = activate(
                 layer, own, live_sums[node](values[0]) if node in live_sums else float_sums(layer, own, values)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qemu_tidl.engine.fixed_tensor import FixedTensor, refuse_non_finite
 from qemu_tidl.engine.folding import Folding
+from qemu_tidl.engine.gains import tensor_gains
 from qemu_tidl.engine.node import Node
 from qemu_tidl.engine.planning import Measured, Plan, measure, plan_graph
 from qemu_tidl.engine.readback import LaggingReadback
@@ -24,6 +25,7 @@ from qemu_tidl.fixed.sums import centred, without_autocast
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph
 from qemu_tidl.runtime.integer_layer import quantize_input
+from qemu_tidl.runtime.operations import per_channel
 from qemu_tidl.targets.base import Parameters, Target
 
 _MOST_STEPS = 32
@@ -81,7 +83,7 @@ class Trainer:
                 self._read_adjustments()
             watched = [x for encoder in self._encoders for x in encoder.read()]
             with torch.no_grad():
-                extremes = {node: extremes_of(inputs[node.layer.outputs[0]].values) for node in self._quantized}
+                extremes = {x: extremes_of(x.entering(inputs[x.layer.outputs[0]].values)) for x in self._quantized}
                 earlier, ends = self._plan, [end for pair in extremes.values() for end in pair]
                 ranges = self._keep_plan_fit(inputs, ends, watched, is_due)
             del watched
@@ -105,7 +107,7 @@ class Trainer:
 
     def _entering(self, node: Node, inputs: Mapping[int, FixedTensor]) -> Tensor:
         values, formula = inputs[node.layer.outputs[0]].values, self._plan[self.nodes.index(node)].plan.formula
-        values = values if node.state.range is None else quantize_input(values, formula)
+        values = values if node.state.range is None else quantize_input(node.entering(values), formula)
         is_ready = values.dtype == torch.bfloat16 and not formula.output.zero_point
         return values if is_ready else centred(values, formula.output)
 
@@ -160,15 +162,22 @@ class Trainer:
         for encoder in self._encoders:
             encoder.hold([planned[node] for node in encoder.nodes], [measured[node] for node in encoder.nodes])
         gains = dict(zip(self._folded.nodes, self._folded.gains, strict=True)) if self._folded else {}
+        gains |= self._detour_gains()
         are_whole = {data_id: x.whole for data_id, x in inputs.items()}
         self._held = HeldPlan(self.graph, self.nodes, self._plan, gains, are_whole, self.device, self._mode)
         if tracked := self._tracker.nodes:
             steps = [planned[node].plan.formula.output.true_scale if node.layer.inputs else 1.0 for node in tracked]
             self._units = self._tracker.units(steps)
 
+    def _detour_gains(self) -> dict[Node, Tensor]:
+        detours = {node: op for node in self.nodes if isinstance(op := node.layer.op, ops.Detour)}
+        found = tensor_gains(self.target, self.graph, self.nodes) if detours else {}
+        gains = ((node, op, found[node.layer.inputs[0]]) for node, op in detours.items())
+        return {node: x if op.rank == 2 else per_channel(x) for node, op, x in gains if x is not None}
+
 
 def _formats_differ(first: Mapping[int, Format], second: Mapping[int, Format]) -> bool:
-    return first != second or any(first[data_id].drift != second[data_id].drift for data_id in first)
+    return first != second or any((x.drift, x.unit) != (second[i].drift, second[i].unit) for i, x in first.items())
 
 
 def _refuse_recomputation(name: str) -> None:

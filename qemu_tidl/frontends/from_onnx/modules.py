@@ -29,10 +29,12 @@ class OnnxModel(nn.Module):
         self.input_names: list[str] = []
         self.output_names: list[str] = []
         """As the file has them. An export keeps them."""
+        self.takes_integers = False
+        """Whether the file declares integer inputs, which are then pixels as they are."""
 
     def append(self, name: str, module: nn.Module, inputs: Sequence[int], outputs: Sequence[int]) -> None:
         child = base = name.replace(".", "_")
-        while hasattr(self, child) or child == "tidl":  # `prepare` adds that one
+        while hasattr(self, child):
             child = f"{base}_{len(self._wiring)}" if child == base else f"{child}_"
         for part in module.modules():
             vars(part)["source_name"] = name

@@ -253,7 +253,7 @@ CONVERTERS: dict[str, Callable[[OnnxNode], nn.Module | None]] = {
     "Sum": partial(_elementwise, torch.add),
     "Unsqueeze": _reshape,
     "Upsample": _resize,
-    # No device has these. They are common in a head that stays on the host, which training needs gradients through.
+    # No target lists these. They are common in a head that stays on the host, which training needs gradients through.
     "LogSoftmax": partial(_softmax, "log_softmax"),
     "Sigmoid": lambda node: nn.Sigmoid(),
     "Tanh": lambda node: nn.Tanh(),

@@ -39,6 +39,8 @@ def read_onnx(path: PathLike, shapes: Sequence[Sequence[int]] = ()) -> tuple[nn.
         results = reader.read(model.graph)
         module, weights = reader.assemble(arguments, results), {tensor.name for tensor in model.graph.initializer}
         module.input_names = [str(entry.name) for entry in model.graph.input if entry.name not in weights]
+        types = {entry.type.tensor_type.elem_type for entry in model.graph.input if entry.name not in weights}
+        module.takes_integers = types.isdisjoint(FLOAT_TYPES)
         module.output_names = [str(entry.name) for entry in model.graph.output]
         return module.eval(), tuple(torch.ones(1, *x.shape[1:]) for x in arguments)
 

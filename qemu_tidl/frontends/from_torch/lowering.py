@@ -16,19 +16,19 @@ from qemu_tidl import nn as device_nn
 from qemu_tidl.engine.source import Norm
 from qemu_tidl.engine.state import LayerState
 from qemu_tidl.frontends.from_torch.constants import Constant, ConstantAffine, evaluated
-from qemu_tidl.frontends.from_torch.sketch import Activations, Detach, Sketch, SliceCrop
+from qemu_tidl.frontends.from_torch.sketch import Activations, Passage, Sketch
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation
 from qemu_tidl.nn.base import DeviceModule, Refusal
 from qemu_tidl.nn.carrier import RESHAPES, pair
-
-HOST_FIX = "Replace it, or leave it on the host with qt.prepare(..., host=[...]) or cut_after=[...]"
+from qemu_tidl.targets.base import HOST_FIX
 
 _ALIASES = {
     "view": "reshape", "flatten": "reshape", "squeeze": "reshape", "unsqueeze": "reshape", "view_as": "reshape",
     "clone": "contiguous", "float": "contiguous", "to": "contiguous", "type_as": "contiguous",
     "truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub",
     "clip": "clamp", "clamp_min": "clamp", "concat": "cat", "concatenate": "cat", "maximum": "max",
+    "iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div", "type": "contiguous",
     "chunk": "split", "split_with_sizes": "split",
 }  # fmt: skip
 _FIXES = {
@@ -40,24 +40,21 @@ _FIXES = {
 
 @dataclass(frozen=True)
 class Lowering:
-    model: nn.Module
     sketch: Sketch
     name: str
     expected: Any
     """What the call returned on the example."""
     readers: set[str]
     """The functions that read its result."""
-    takes_sizes: bool
-    """Whether any argument is computed from a tensor's size."""
 
     def lower(self, function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         method = getattr(self, "torch_" + _ALIASES.get(function, function), None)
         if method is None:
-            self._refuse(f"the device has no '{function}'", _FIXES.get(function, HOST_FIX))
+            self._refuse(self.sketch.target.lacks(function, f"'{function}'"), _FIXES.get(function, HOST_FIX))
         try:
             inspect.signature(method).bind(*args, **kwargs)
         except TypeError:
-            self._refuse(f"the device has no '{function}' with these arguments")
+            self._refuse(f"qemu_tidl has no '{function}' with these arguments")
         return method(*args, **kwargs)
 
     def _refuse(self, problem: str, fix: str = HOST_FIX) -> NoReturn:
@@ -65,28 +62,25 @@ class Lowering:
 
     def _place(self, module: DeviceModule, *inputs: Any, op: ops.Op | None = None) -> Any:
         if not all(isinstance(x, Activations) for x in inputs):
-            self._refuse("it takes a constant where the device needs a tensor computed from the frame")
+            self._refuse("it takes a constant where qemu_tidl needs a tensor computed from the frame")
         return self.sketch.place(self.name, module, inputs, op)
 
     # Layers with weights.
 
     def _sharing(self, kind: Callable[..., Any], weight: Any, bias: Any, *args: Any, **kwargs: Any) -> Any:
-        """A `qt.nn` layer around the model's own parameters."""
+        """A `qt.nn` layer that reads the model's own parameters, or what the model computes of them."""
         module = kind(*args, bias=bias is not None, device="meta", **kwargs)
         for name, child in list(module.named_children()):
             setattr(module, name, LayerState() if type(child) is LayerState else None)
-        module.weight, module.bias = self._parameter(weight), None if bias is None else self._parameter(bias)
+        given = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
+        module.lookups = {name: self._parameter(value).lookup for name, value in given.items()}
+        vars(module)["weight_owner"] = weight.owner
         return module
 
-    def _parameter(self, value: Any) -> nn.Parameter:
-        if isinstance(value, Constant):
-            if isinstance(tensor := value(), nn.Parameter):
-                return tensor
-            if not any(isinstance(source, nn.Parameter) for source in value.state()):
-                return nn.Parameter(tensor, requires_grad=False)
-        self._refuse(
-            "its weights are computed in `forward`", "Make them plain parameters, as `remove_parametrizations` does"
-        )
+    def _parameter(self, value: Any) -> Constant:
+        if not isinstance(value, Constant):
+            self._refuse("its weights depend on the frame, and qemu_tidl needs fixed ones")
+        return value
 
     def torch_conv2d(
         self,
@@ -98,7 +92,7 @@ class Lowering:
         dilation: Any = 1,
         groups: int = 1,
     ) -> Any:
-        outputs, inputs, *kernel = self._parameter(weight).shape
+        outputs, inputs, *kernel = self._parameter(weight)().shape
         geometry = (
             tuple(kernel),
             pair(stride),
@@ -121,7 +115,7 @@ class Lowering:
         groups: int = 1,
         dilation: Any = 1,
     ) -> Any:
-        inputs, outputs, *kernel = self._parameter(weight).shape
+        inputs, outputs, *kernel = self._parameter(weight)().shape
         geometry = (tuple(kernel), pair(stride), pair(padding), pair(output_padding), groups)
         deconv = self._sharing(
             device_nn.ConvTranspose2d, weight, bias, inputs, outputs * groups, *geometry, dilation=pair(dilation)
@@ -131,7 +125,7 @@ class Lowering:
     def torch_linear(self, input: Activations, weight: Any, bias: Any = None) -> Any:
         if self.expected.dim() != 2:
             self._refuse("it is applied to the last axis of a map", "Flatten its input, or use a 1x1 convolution")
-        outputs, inputs = self._parameter(weight).shape
+        outputs, inputs = self._parameter(weight)().shape
         return self._place(
             self._sharing(device_nn.Linear, weight, bias, inputs, outputs), input, op=ops.Dense(inputs, outputs)
         )
@@ -142,7 +136,7 @@ class Lowering:
         left, right, top, bottom, *others = [*pad, 0, 0, 0, 0]
         if any(pad) and (mode != "constant" or value or any(others) or self.readers != {"conv2d"}):
             self._refuse(
-                f"it pads in mode '{mode}', and the device only pads with zeros inside a convolution",
+                f"it pads in mode '{mode}', and qemu_tidl pads only with zeros, inside a convolution",
                 "Use the convolution's own zero padding",
             )
         return replace(input, borders=(left, right, top, bottom)) if any(pad) else input
@@ -163,23 +157,19 @@ class Lowering:
         if training or not isinstance(running_mean, Constant):
             self._refuse("it always normalizes by the batch's statistics", "Let it track running statistics")
         if isinstance(running_mean.owner, nn.modules.batchnorm._BatchNorm):
-            return self.sketch.affine(self.name, self._norm(running_mean.owner), input)
+            return self.sketch.affine(self.name, Norm(running_mean.owner), input)
         scale = Constant(_norm_scale, (running_var, weight, eps))
         return self.sketch.affine(
             self.name, ConstantAffine(scale, Constant(_norm_shift, (running_mean, scale, bias))), input
         )
 
-    def _norm(self, module: nn.modules.batchnorm._BatchNorm) -> Norm:
-        path = next(path for path, candidate in self.model.named_modules() if candidate is module)
-        parent, _, name = path.rpartition(".")
-        return Norm(module, self.model.get_submodule(parent), name)
-
     def _affine(self, x: Activations, scale: Any = 1.0, shift: Any = 0.0) -> Any:
+        scale, shift = _per_channel(scale), _per_channel(shift)
         for term in (scale, shift):
             sizes = (1,) * x.example.dim() + tuple(torch.as_tensor(evaluated(term)).shape)
             batch, _, *rest = sizes[-x.example.dim() :]
             if self.expected.shape != x.example.shape or max([batch, *rest]) > 1:
-                self._refuse("its constant varies over the map, and the device has one value per channel")
+                self._refuse("its constant varies over the map, and qemu_tidl takes one value per channel")
         return x if (scale, shift) == (1, 0) else self.sketch.affine(self.name, ConstantAffine(scale, shift), x)
 
     def torch_relu(self, input: Activations, inplace: bool = False) -> Any:
@@ -195,7 +185,7 @@ class Lowering:
 
     def torch_clamp(self, input: Activations, min: Any = None, max: Any = None) -> Any:
         if min != 0 or max not in (None, 6, torch.inf):
-            self._refuse(f"it clamps to {min}..{max}, and the device has only ReLU and ReLU6")
+            self._refuse(f"it clamps to {min}..{max}, and qemu_tidl has only ReLU and ReLU6")
         return self.torch_relu6(input) if max == 6 else self.torch_relu(input)
 
     def torch_leaky_relu(self, input: Activations, negative_slope: float = 0.01, inplace: bool = False) -> Any:
@@ -211,7 +201,7 @@ class Lowering:
     def _join(self, module: Any, a: Activations, b: Activations) -> Any:
         if a.example.shape != b.example.shape:
             shapes = " and ".join(ops.shape_text(x.example.shape[1:]) for x in (a, b))
-            self._refuse(f"it got {shapes}, and the device does not broadcast")
+            self._refuse(f"it got {shapes}, and {self.sketch.target.lacks('broadcast', 'broadcast')}")
         return self._place(module, a, b, op=module.op)
 
     def _scaled(self, value: Any, factor: float) -> Any:
@@ -237,12 +227,12 @@ class Lowering:
 
     def torch_div(self, input: Any, other: Any) -> Any:
         if isinstance(other, Activations):
-            self._refuse("the device cannot divide by a tensor")
+            self._refuse(self.sketch.target.lacks("div", "division by a tensor"))
         return self._affine(input, Constant(operator.truediv, (1.0, other)))
 
     def torch_max(self, input: Any, other: Any) -> Any:
         if not (isinstance(input, Activations) and isinstance(other, Activations)):
-            self._refuse("the device's 'max' takes two tensors", "Use argmax, a max pool or ReLU")
+            self._refuse("qemu_tidl's 'max' takes two tensors", "Use argmax, a max pool or ReLU")
         return self._join(device_nn.Maximum(), input, other)
 
     # Pools.
@@ -283,7 +273,7 @@ class Lowering:
         elif dim in (2, 3, -1, -2) and not keepdim and self.readers == {function} and x.example.dim() == 4:
             return replace(x, half_reduced=True)
         if x.half_reduced or not isinstance(dim, Sequence) or sorted(axis % 4 for axis in dim) != [2, 3]:
-            self._refuse("the device reduces only over height and width at once")
+            self._refuse("qemu_tidl reduces only over height and width at once")
         pooled = self._pool(pool, x)
         return pooled if keepdim else replace(self, name=self.name + ".flatten").torch_reshape(pooled)
 
@@ -301,7 +291,7 @@ class Lowering:
         return input
 
     def torch_detach(self, input: Activations) -> Any:
-        return self._place(Detach(), input)
+        return self._place(Passage(ops.Detach()), input)
 
     def torch_dropout(self, input: Activations, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
         return self._place(device_nn.Dropout(p), input, op=ops.Dropout()) if p else input
@@ -319,7 +309,7 @@ class Lowering:
             if self.readers and self.readers <= RESHAPES:
                 return input
         if after != (before[0], before[1:].numel()):
-            self._refuse(f"it reshapes {ops.shape_text(before)} to {ops.shape_text(after)}; the device only flattens")
+            self._refuse(f"it reshapes {ops.shape_text(before)} to {ops.shape_text(after)}; qemu_tidl only flattens")
         return self._place(device_nn.Flatten(), input, op=ops.Flatten())
 
     def torch_cat(self, tensors: Sequence[Activations], dim: int = 0) -> Any:
@@ -328,7 +318,7 @@ class Lowering:
     def torch_split(self, input: Activations, *args: Any, **kwargs: Any) -> Any:
         channels = [part.shape[1] for part in self.expected]
         if input.example.dim() != 4 or sum(channels) != input.example.shape[1]:
-            self._refuse("the device splits only a map's channels")
+            self._refuse("qemu_tidl splits only a map's channels")
         return self._place(device_nn.Slice(channels), input)
 
     def torch_getitem(self, input: Activations, index: Any) -> Any:
@@ -337,7 +327,7 @@ class Lowering:
             at = index.index(Ellipsis)
             index[at : at + 1] = [slice(None)] * (len(shape) + 1 - len(index))
         if len(shape) != 4 or not all(isinstance(part, slice) and part.step in (None, 1) for part in index):
-            self._refuse("the device can only take a range of a map's channels, rows and columns")
+            self._refuse("qemu_tidl can only take a range of a map's channels, rows and columns")
         frames, channels, rows, columns = (
             range(n)[part] for n, part in zip(shape, index + [slice(None)] * 4, strict=False)
         )
@@ -347,7 +337,7 @@ class Lowering:
             counts = [channels.start, len(channels), shape[1] - channels.stop]
             input = self._place(device_nn.Slice([count for count in counts if count]), input)[bool(channels.start)]
         if (len(rows), len(columns)) != shape[2:]:
-            input = self._place(SliceCrop(*(index + [slice(None)] * 4)[2:4]), input)
+            input = self._place(device_nn.Crop((rows.start, columns.start), (len(rows), len(columns))), input)
         return input
 
     def torch_interpolate(
@@ -360,16 +350,26 @@ class Lowering:
         recompute_scale_factor: bool | None = None,
         antialias: bool = False,
     ) -> Any:
-        factors = tuple(new / old for new, old in zip(self.expected.shape[2:], input.example.shape[2:], strict=True))
-        if size is not None and not self.takes_sizes:
-            return self._place(device_nn.Upsample(size, None, mode, align_corners), input)
-        return self._place(device_nn.Upsample(None, factors, mode, align_corners), input)
+        return self._place(device_nn.Upsample(tuple(self.expected.shape[2:]), None, mode, align_corners), input)
 
     def torch_softmax(self, input: Activations, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
         return self._place(device_nn.Softmax(dim), input)
 
     def torch_argmax(self, input: Activations, dim: int, keepdim: bool = False) -> Any:
         return self._place(device_nn.ArgMax(dim, keepdim), input)
+
+
+def _per_channel(term: Any) -> Any:
+    """Without the rows and columns of a constant that only repeats itself over them, as `expand_as` leaves it."""
+    if not isinstance(term, Constant) or not isinstance(value := term(), Tensor) or value.dim() < 3:
+        return term
+    is_fixed = not any(isinstance(source, Tensor) for source in term.state())
+    repeats = value.stride()[-2:] == (0, 0) or (is_fixed and bool((value == value[..., :1, :1]).all()))
+    return (
+        Constant(operator.getitem, (term, (..., slice(1), slice(1))))
+        if repeats and value.shape[-2:] != (1, 1)
+        else term
+    )
 
 
 def _norm_scale(variance: Tensor, weight: Tensor | None, eps: float) -> Tensor:

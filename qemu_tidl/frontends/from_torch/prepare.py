@@ -1,11 +1,9 @@
 """From an unmodified float model to one that computes what the device does."""
 
 import copy
-import difflib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +12,11 @@ from torch.utils._pytree import tree_leaves
 from qemu_tidl.engine.device_model import DeviceModel
 from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
-from qemu_tidl.frontends.from_torch.assembly import Assembly
+from qemu_tidl.frontends.from_torch.assembly import Options
 from qemu_tidl.frontends.from_torch.prepared import Prepared
-from qemu_tidl.frontends.from_torch.tracing import trace
 from qemu_tidl.graph.graph import Graph
 from qemu_tidl.nn.base import DeviceModule
-from qemu_tidl.nn.recording import Recording, as_arguments, evaluating, is_chaotic, record, without_tf32
+from qemu_tidl.nn.recording import Recording, as_arguments, record
 from qemu_tidl.targets import Eve
 from qemu_tidl.targets.base import Span, Target, refuse_errors
 
@@ -35,14 +32,15 @@ def prepare(
     cut_after: Sequence[str] = (),
     input_range: Span | None = None,
 ) -> Prepared:
-    """A copy of `model` made of `qt.nn` layers, merged as the device runs them. Calibrate or train it next.
+    """A copy of `model` that computes what the device does. Calibrate or train it next.
 
     Args:
         model: a torch module, or the path of an ONNX file, which needs no example.
         example: a batch that the model accepts, or a tuple of one per input. Only its shape counts.
         target: the device; `Eve()` by default.
         host: names of modules to keep in float on the host. One that reads only the model's inputs is
-            preprocessing. Any other takes everything that depends on it along.
+            preprocessing. Any other takes along all that depends on it: name each further layer with weights too,
+            or give `cut_after`.
         cut_after: names of modules whose outputs are the device's. What they do not need stays on the host.
         input_range: the real values of the lowest and highest input integer, such as (0, 1) for 8-bit
             pixels divided by 255. By default calibration finds it.
@@ -57,7 +55,7 @@ def prepare(
     prepared, recording = convert(
         model, example, target=target, host=host, cut_after=cut_after, input_range=input_range
     )
-    refuse_errors(recording.target.violations(recording.graph))
+    refuse_errors(recording.violations())
     if len(recording.graph.layers) > _FEW_LAYERS:
         refuse_errors(recording.target.violations(_with_conversions(recording)))
     return prepared
@@ -82,42 +80,27 @@ def convert(
     # A model from an ONNX file also answers to its nodes' names, which are the ones that messages show.
     paths = {getattr(module, "source_name", path): path for path, module in model.named_modules()}
     host, cut_after = ([paths.get(name, name) for name in names] for names in (host, cut_after))
-    original, model = model, _float32_copy(model)
+    model = _float32_copy(model)
     if isinstance(model, DeviceModule | nn.modules.batchnorm._BatchNorm):
         model = nn.Sequential(model).train(model.training)
     own_targets = (layer.target for layer in model.modules() if isinstance(layer, DeviceModule) and layer.target)
     tensors = [*model.parameters(), *model.buffers()]
     arguments = [argument.to(tensors[0].device) if tensors else argument for argument in as_arguments(example)]
     arguments = [argument.float() if argument.is_floating_point() else argument.clone() for argument in arguments]
-    with evaluating(model), without_tf32():
-        expected = _float_result(model, arguments)
-        traced = trace(model, arguments, host)
-    _check_names([*host, *cut_after], list(traced.module_outputs))
-
-    prepared = Prepared(model, len(arguments))
-    known = set(prepared.modules())
-    Assembly(traced, prepared, target or next(own_targets, Eve()), input_range).build(host, cut_after)
-    for module in set(prepared.modules()) - known:
-        module.training = original.training
-    prepared.to(arguments[0].device)
-    with without_tf32():
-        recording = record(prepared, arguments)
-    comparable = expected is not None and not recording.has_refusals
-    if comparable and not _are_close(expected, recording.result) and not is_chaotic(prepared, arguments):
-        raise TidlError(
-            "The traced model computes something else than the float one. It may test a tensor's type, or be "
-            "random in eval(). Rewrite that code, or keep its module on the host with host=[...]."
-        )
-    return prepared, recording
+    prepared = Prepared(model, arguments, Options(target or next(own_targets, Eve()), host, cut_after, input_range))
+    return prepared, record(prepared, arguments)
 
 
 def _float32_copy(model: nn.Module) -> nn.Module:
+    """A tensor that the last pass left in an attribute is copied without its history, which torch would refuse."""
+    attributes = tree_leaves([list(vars(module).values()) for module in model.modules()])
+    memo = {id(x): x.detach().clone() for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
     try:
-        return copy.deepcopy(model).float()
+        return copy.deepcopy(model, memo).float()
     except (RuntimeError, TypeError) as error:
         raise TidlError(
-            f"The model cannot be copied: {str(error).splitlines()[0][:90]}. If it uses torch's pruning or "
-            "weight_norm, make its weights plain parameters first, with prune.remove or remove_weight_norm."
+            f"The model cannot be copied ({str(error).splitlines()[0].rstrip('.')}). "
+            "Delete the attribute that holds such an object."
         ) from None
 
 
@@ -128,38 +111,3 @@ def _with_conversions(in_float: Recording) -> Graph:
         for node in in_float.nodes
     ]
     return DeviceModel(in_float.target, nodes, in_float.graph.outputs).exact(in_float.device).graph
-
-
-def _float_result(model: nn.Module, arguments: Sequence[Tensor]) -> Any:
-    """None for a model with `qt.nn` layers, which has no float result of its own."""
-    if any(isinstance(module, DeviceModule) for module in model.modules()):
-        return None
-    try:
-        return model(*(argument.clone() for argument in arguments))
-    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
-        shapes = ", ".join(str(tuple(argument.shape)) for argument in arguments)
-        raise TidlError(
-            f"The float model fails on an example of {shapes}: {error}. Check the example's shape."
-        ) from None
-
-
-def _check_names(names: Sequence[str], called: Sequence[str]) -> None:
-    for name in names:
-        if not name or name not in called:
-            nearest = difflib.get_close_matches(name, called, n=1)
-            hint = f"Did you mean '{nearest[0]}'?" if nearest else "Use a name from model.named_modules()."
-            raise TidlError(f"The model calls no module named '{name}'. {hint}")
-
-
-def _are_close(expected: Any, actual: Any) -> bool:
-    """Tracing cannot see everything, such as a test of a tensor's type. This catches what it missed."""
-    wanted, got = ([leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)] for result in (expected, actual))
-    if not all(tensor.isfinite().all() for tensor in wanted):
-        raise TidlError(
-            "The float model returns NaN or infinite values on the example. Check its weights and the example."
-        )
-    return [x.shape for x in wanted] == [x.shape for x in got] and all(
-        (before - after).norm() <= 0.02 * before.norm() + 1e-4
-        for before, after in zip(wanted, got, strict=True)
-        if before.is_floating_point()
-    )

@@ -1,159 +1,109 @@
 """The module that `prepare` returns."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import copy
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
-from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_leaves, tree_map
 
-from qemu_tidl.errors import TidlError
-from qemu_tidl.graph.liveness import last_uses
-from qemu_tidl.graph.ops import shape_text
-from qemu_tidl.nn.recording import Recording
-
-ADDED_LAYERS = "tidl"
-"""The child that holds the layers which replace no module, such as the sum of a residual block."""
-
-
-@dataclass(frozen=True)
-class Slot:
-    index: int
-
-
-@dataclass(frozen=True)
-class Instruction:
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Slot | tuple[Slot, ...]
-    frees: tuple[int, ...] = ()
+from qemu_tidl.engine.pruned import zero_pruned_weights
+from qemu_tidl.engine.state import LayerState
+from qemu_tidl.engine.uncompiled import uncompiled
+from qemu_tidl.frontends.from_torch import hooks
+from qemu_tidl.frontends.from_torch.assembly import Options
+from qemu_tidl.frontends.from_torch.assumptions import Backup
+from qemu_tidl.frontends.from_torch.probing import are_close, float_result, probes
+from qemu_tidl.frontends.from_torch.repertoire import Repertoire
+from qemu_tidl.frontends.from_torch.script import Script
+from qemu_tidl.nn.boundary import Input
+from qemu_tidl.nn.recording import Recording, evaluating
+from qemu_tidl.nn.tape import active_tape
 
 
 class Prepared(nn.Module):
-    """The float model's modules under their own names, run in the device's order.
+    """The float model's own modules and attributes, run as the device runs them.
 
-    Convolutions and linear layers are replaced by their `qt.nn` forms, which share their parameters. A
-    BatchNorm stays where it was, and the layer that it merged into uses it from there. So the float model's
-    checkpoints load, and `named_parameters` is unchanged.
+    Each device layer's range and calibration lie under the module that it stands for, as `stage`. Those that stand
+    for none, such as the sum of a residual block, lie under `tidl`. So the float model's checkpoints load, and
+    `named_parameters` is unchanged.
     """
 
-    def __init__(self, model: nn.Module, argument_count: int) -> None:
+    def __init__(self, model: nn.Module, example: Sequence[Tensor], options: Options) -> None:
         super().__init__()
-        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-        vars(self).update({k: v for k, v in vars(model).items() if k in shared or not k.startswith("_")})
-        vars(self).pop("forward", None)
-        self.add_module(ADDED_LAYERS, nn.ModuleDict())
-        self.argument_count = argument_count
-        self.fixed_sizes: list[torch.Size] | None = None
-        """The example's sizes, if the model's code turned them into plain numbers."""
-        self._with_own_train = () if type(model).train is nn.Module.train else (model,)
-        self._before: list[Instruction] = []
-        self._after: list[Instruction] = []
-        self._result: Any = None
-        self.register_load_state_dict_post_hook(_forgive_shared_parameters)
+        vars(self).update({name: x for name, x in vars(model).items() if name not in (*hooks.TABLES, "forward")})
+        self._modules, added = dict(model._modules), "tidl"
+        while hasattr(model, added):
+            added += "_"
+        self.add_module(added, nn.ModuleDict().train(model.training))
+        self._repertoire = Repertoire(model, added, options, example)
+        self.register_load_state_dict_post_hook(_after_loading)
+        if hooks.hook_ids(model):
+            self._sort_hooks(example)
+
+    def _sort_hooks(self, example: Sequence[Tensor]) -> None:
+        """Hooks that shape the result become part of the graph. Those that only watch are called in every run."""
+        repertoire, model, results = self._repertoire, self._repertoire.model, []
+        probe = next(probes(repertoire.example, len(example[0]), example))
+        for traced in (hooks.hook_ids(model), ()):
+            backup = Backup(model)
+            with evaluating(model), hooks.only_traced_hooks(model, traced), suppress(Exception):
+                results.append(float_result(model, probe))
+            backup.restore()
+        if len(results) < 2 or not are_close(results[0], results[1], 0.0):
+            repertoire.traced_hooks = hooks.hook_ids(model)
+        else:
+            vars(self).update({name: copy(vars(model)[name]) for name in hooks.TABLES})
+
+    @property
+    def argument_count(self) -> int:
+        return len(self._repertoire.example)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for model in self._with_own_train:  # such as one that keeps its BatchNorms in `eval()`
+        if type(model := self._repertoire.model).train is not nn.Module.train:  # it may keep its BatchNorms in `eval()`
+            self._repertoire.synchronize(self)
             model.train(mode)
         return self
 
     def __getitem__(self, index: int) -> nn.Module:
         """A prepared `Sequential` keeps its positions."""
-        return [child for name, child in self.named_children() if name != ADDED_LAYERS][index]
+        return self.get_submodule(self._positions()[index])
 
-    def adopt(self, name: str, layer: nn.Module) -> None:
-        """Register a device layer, in the place of the torch module that it stands for if there is one."""
-        modules = dict(self.named_modules())
-        if any(layer is present for present in modules.values()):
-            return
-        weight = getattr(layer, "weight", None)
-        for path, old in modules.items():
-            if path and type(old).__module__.startswith("torch.nn.") and not hasattr(old, "running_mean"):
-                shares_weight = weight is not None and getattr(old, "weight", None) is weight
-                if shares_weight or (path == name and not old.state_dict() and not list(old.children())):
-                    self.set_submodule(path, layer)
-                    return
-        added = self.get_submodule(ADDED_LAYERS)
-        key = "".join(letter if letter.isalnum() else "_" for letter in name)
-        while hasattr(added, key):
-            key += "_"
-        added.add_module(key, layer)
+    def __setitem__(self, index: int, module: nn.Module) -> None:
+        self.add_module(self._positions()[index], module)
 
-    def install(self, before: list[Instruction], device: Instruction, after: list[Instruction], result: Any) -> None:
-        """The host's code around a `DevicePart`. Slots count up from the arguments, and are freed after use."""
-        instructions = [*before, device, *after]
-        frees = last_uses([_slots((each.args, each.kwargs)) for each in instructions], _slots(result))
-        instructions = [replace(each, frees=tuple(done)) for each, done in zip(instructions, frees, strict=True)]
-        self._before, (self._device, *self._after) = instructions[: len(before)], instructions[len(before) :]
-        self._result = result
+    def _positions(self) -> list[str]:
+        return [name for name in self._modules if name != self._repertoire.added]
 
     def forward(self, *arguments: Any) -> Any:
-        slots = self._run_before(arguments)
-        return self._run_after(slots, self._device.function(*[slots[slot.index] for slot in self._device.args]))
+        return self._script(arguments)(arguments)
 
-    def own_recording(self, arguments: Sequence[Tensor]) -> Recording | None:
-        """From the stored graph. None if hooks must see the modules run."""
-        part: Any = self._device.function
-        if part.is_watched:
-            return None
-        slots = self._run_before(arguments)
-        graph, tensors, results = part.in_float([slots[slot.index] for slot in self._device.args])
-        result = self._run_after(slots, results)
-        ids = {number: graph.numbers.get(symbol.data_id) for number, symbol in graph.symbols.items()}
-        entered = {x.argument: ids[x.number] for x in part.entrances if None not in (x.argument, ids[x.number])}
-        exits = {id(real): ids[number] for real, number in zip(results, part.exits, strict=False)}
-        returned = {index: exits[id(leaf)] for index, leaf in enumerate(tree_leaves(result)) if id(leaf) in exits}
-        return Recording(graph.deployed, tensors, result, entered, returned)
+    @uncompiled
+    def _script(self, arguments: Sequence[Any]) -> Script:
+        return self._repertoire.script(self, arguments, quiet=active_tape.get() is not None)
 
-    def _run_before(self, arguments: Sequence[Any]) -> dict[int, Any]:
-        if len(arguments) != self.argument_count:
-            raise TidlError(f"The model was prepared for {self.argument_count} inputs, and got {len(arguments)}.")
-        if self.fixed_sizes and self.fixed_sizes != (sizes := [argument.shape[1:] for argument in arguments]):
-            wanted, got = (" and ".join(map(shape_text, shapes)) for shapes in (self.fixed_sizes, sizes))
-            raise TidlError(
-                f"The model's code computes with its input's size, so it is fixed to the example's {wanted}; "
-                f"got {got}. Prepare the float model at that size too, and load this one's state_dict into it."
-            )
-        return _run(self._before, dict(enumerate(arguments)))
+    def own_recording(self, arguments: Sequence[Tensor]) -> Recording:
+        return self._repertoire.record(self, arguments)
 
-    def _run_after(self, slots: dict[int, Any], results: Sequence[Tensor]) -> Any:
-        _store(self._device, results, slots)
-        return tree_map(partial(_read, _run(self._after, slots)), self._result)
+    def _save_to_state_dict(self, *args: Any) -> None:
+        if any(isinstance(state, LayerState) and state.keep is not None for state in self.modules()):
+            zero_pruned_weights(self._repertoire.nodes(self))
+        super()._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for path, module in self.named_modules():
+            if isinstance(module, Input):
+                module.refuse_other_target(
+                    state_dict, f"{prefix}{path}.", getattr(state_dict, "_metadata", {}).get(prefix + path, {})
+                )
+        # Checkpoints of format 1 repeat the parameters of a module that runs as several layers.
+        for key in self.get_submodule(added := self._repertoire.added)._modules:
+            for name in ("weight", "bias"):
+                state_dict.pop(f"{prefix}{added}.{key}.{name}", None)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def _run(instructions: Sequence[Instruction], slots: dict[int, Any]) -> dict[int, Any]:
-    for instruction in instructions:
-        args, kwargs = map_aggregate((instruction.args, instruction.kwargs), partial(_read, slots))  # type: Any, Any
-        _store(instruction, instruction.function(*args, **kwargs), slots)
-    return slots
-
-
-def _read(slots: dict[int, Any], value: Any) -> Any:
-    return slots[value.index] if isinstance(value, Slot) else value
-
-
-def _store(instruction: Instruction, result: Any, slots: dict[int, Any]) -> None:
-    if isinstance(instruction.result, Slot):
-        slots[instruction.result.index] = result
-    else:
-        slots.update(zip([slot.index for slot in instruction.result], result, strict=True))
-    for index in instruction.frees:
-        del slots[index]
-
-
-def _slots(template: Any) -> set[int]:
-    return {leaf.index for leaf in tree_leaves(template) if isinstance(leaf, Slot)}
-
-
-def _forgive_shared_parameters(module: nn.Module, keys: Any) -> None:
-    """An added layer's parameters are the float model's too, which load under their own names."""
-    added = tuple(
-        f"{ADDED_LAYERS}.{name}"
-        for name, _ in module.get_submodule(ADDED_LAYERS).named_parameters(remove_duplicate=False)
-    )
-    keys.missing_keys[:] = [key for key in keys.missing_keys if not key.endswith(added)]
+def _after_loading(module: nn.Module, keys: Any) -> None:
+    if isinstance(module, Prepared):
+        module._repertoire.rebuild_graphs()

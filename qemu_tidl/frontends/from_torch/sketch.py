@@ -1,24 +1,24 @@
 """A captured model as small steps, and the `qt.nn` layers that they merge into."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qemu_tidl.engine.node import Symbol, user_sizes
 from qemu_tidl.engine.source import Affine
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.graph.merge import merge
-from qemu_tidl.graph.window import Borders, Pair
-from qemu_tidl.nn.base import DeviceModule
+from qemu_tidl.graph.window import Borders
+from qemu_tidl.nn.base import DeviceModule, Refusal
 from qemu_tidl.nn.boundary import Input
-from qemu_tidl.nn.reshaping import Crop
 from qemu_tidl.nn.scale import Scale
-from qemu_tidl.targets.base import Target
+from qemu_tidl.targets.base import HOST_FIX, Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,24 +33,23 @@ class Activations:
     half_reduced: bool = False
     """Whether it is on its way to a global pool that the model spells in two steps."""
 
+    def is_plain(self, value: Tensor) -> bool:
+        """Whether the device's tensor is the model's `value`, and does not wait for a later step to become it."""
+        return self.example.shape == value.shape and not (any(self.borders) or self.half_reduced)
 
-class Detach(DeviceModule):
+
+class Passage(DeviceModule):
+    """An op that only training runs."""
+
     ranged = False
 
+    def __init__(self, op: ops.TrainingOnly, name: str = "") -> None:
+        super().__init__()
+        self.op, self.name = op, name
+        self.eval()
+
     def expand(self, x: Symbol) -> Symbol:
-        return self._add(self._layer(ops.Detach()), [x])[0]
-
-
-class SliceCrop(Crop):
-    """`x[:, :, rows, columns]`, at whatever size `x` has."""
-
-    def __init__(self, rows: slice, columns: slice) -> None:
-        super().__init__(0, 1)
-        self.slices = rows, columns
-
-    def op(self, size: Pair) -> ops.Crop:
-        rows, columns = (range(length)[part] for length, part in zip(size, self.slices, strict=True))
-        return ops.Crop((rows.start, columns.start), (len(rows), len(columns)))
+        return self._add(self._layer(self.op), [x])[0]
 
 
 class Refused(DeviceModule):
@@ -79,15 +78,27 @@ class Sketch:
         self._modules: dict[str, nn.Module] = {}
         self._affines: dict[str, Affine] = {}
         self._slopes: dict[str, Callable[[], Any]] = {}
+        self._inner: dict[str, ops.Op] = {}
+        """For each module that merges with nothing and is one layer, that layer's op."""
         self._examples: list[Tensor] = []
-        self._names: set[str] = set()
+        self._names: dict[str, int] = {}
+        """Each step's last data id."""
+
+    @property
+    def names(self) -> list[str]:
+        """Of the steps so far."""
+        return list(self._names)
 
     def enter(self, name: str, module: Input, example: Tensor) -> Activations:
         return self._add(name, ops.Input(frame_shape(example)), [], [example], self._modules, module)[0]
 
     def place(self, name: str, module: DeviceModule, inputs: Sequence[Activations], op: ops.Op | None = None) -> Any:
         """Add a `qt.nn` layer. Only one whose `op` is given can take its followers in."""
+        if odd := [x.example for x in inputs if x.example.dim() not in (2, 4) and not isinstance(module, Passage)]:
+            sizes = ops.shape_text(("N", *odd[0].shape[1:]))
+            raise Refusal(name, f"it reads {sizes}, and qemu_tidl's layers take maps and flat tensors", HOST_FIX)
         if op is None:
+            module.name = name
             alone, example = (
                 module.alone(self.target, [(frame_shape(x.example), x.example.dim()) for x in inputs]),
                 inputs[0].example,
@@ -96,10 +107,16 @@ class Sketch:
             zeros = (
                 example.new_zeros((), dtype=torch.long if alone.is_index(i) else torch.float32) for i in graph.outputs
             )
-            sizes = (user_sizes(graph.shapes[i], graph.ranks[i]) for i in graph.outputs)
-            examples = [zero.expand(len(example), *size) for zero, size in zip(zeros, sizes, strict=True)]
+            frames = (user_sizes(graph.shapes[i], graph.ranks[i]) for i in graph.outputs)
+            examples = [zero.expand(len(example), *size) for zero, size in zip(zeros, frames, strict=True)]
             op = ops.Opaque(tuple(graph.shapes[i] for i in graph.outputs))
             outputs = self._add(name, op, inputs, examples, self._modules, module)
+            if (
+                len(own := graph.layers[len(inputs) :]) == 1
+                and own[0].activation is not Activation.PRELU
+                and not own[0].pool
+            ):
+                self._inner[self.names[-1]] = own[0].op
             return outputs if module.returns_tuple else outputs[0]
         first = inputs[0].example
         (shape,) = op.output_shapes([frame_shape(x.example) for x in inputs])
@@ -107,11 +124,12 @@ class Sketch:
         example = first.new_zeros(()).float().expand(len(first), *(shape[2:] if is_flat else shape))
         return self._add(name, op, inputs, [example], self._modules, module)[0]
 
-    def refuse(
-        self, name: str, problem: str, fix: str, inputs: Sequence[Activations], examples: Sequence[Tensor]
-    ) -> tuple[Activations, ...]:
+    def refuse(self, name: str, problem: str, fix: str, inputs: Sequence[Activations], value: Any) -> Any:
+        """Returns `value` with a tensor of the device's in the place of each of its own."""
+        examples = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
         op = ops.Unsupported(tuple(map(frame_shape, examples)), problem, fix, all(x.dim() == 2 for x in examples))
-        return self._add(name, op, inputs, examples, self._modules, Refused(op))
+        outputs = iter(self._add(name, op, inputs, examples, self._modules, Refused(op)))
+        return tree_map_only(Tensor, lambda _: next(outputs), value)
 
     def affine(self, name: str, affine: Affine, x: Activations) -> Activations:
         return self._add(name, ops.Scale(frame_shape(x.example)[0]), [x], [x.example], self._affines, affine)[0]
@@ -134,7 +152,7 @@ class Sketch:
         unique, count = name, 1
         while unique in self._names:
             unique, count = f"{name}#{count + 1}", count + 1
-        self._names.add(unique)
+        self._names[unique] = len(self._examples) + len(examples) - 1
         outputs = tuple(Activations(len(self._examples) + index, example) for index, example in enumerate(examples))
         self._examples += examples
         if part is not None:
@@ -143,12 +161,24 @@ class Sketch:
         self._layers.append(Layer(unique, op, next(ids), next(ids), activation, sources=(unique,)))
         return outputs
 
-    def merged(self, outputs: Sequence[int]) -> list[tuple[Layer, nn.Module]]:
-        """The device's layers, each with the module that runs it."""
-        graph = merge(Graph(tuple(self._layers), tuple(outputs)), self.target.merges_pool)
-        return [(layer, self._module(layer)) for layer in graph.layers]
+    def merged(self, outputs: Sequence[int], kept: Sequence[int]) -> tuple[Graph, dict[str, nn.Module]]:
+        """The device's layers, and by name the module that runs each. Nothing merges across a `kept` tensor."""
+        graph = merge(Graph(tuple(self._layers), (*outputs, *kept)), self.target.merges_pool)
+        graph = Graph(graph.layers, tuple(outputs))
+        # The layers of one module count as what they are, where their readers are concerned.
+        opened = Graph(tuple(replace(x, op=self._inner.get(x.name, x.op)) for x in graph.layers), graph.outputs)
+        return graph, {x.name: self._module(x, opened.ends_in_weights(x.outputs[0])) for x in graph.layers}
 
-    def _module(self, layer: Layer) -> nn.Module:
+    def intact(self, merged: Graph) -> set[int]:
+        """The tensors that still hold what their step made, since no later step has moved in front of them."""
+
+        def latest(layer: Layer, inputs: list[int]) -> list[int]:
+            return [max([*inputs, *map(self._names.__getitem__, layer.sources)])] * len(layer.outputs)
+
+        steps = merged.walk(merged.layers, latest)
+        return {data_id for layer in merged.layers for data_id in layer.outputs if steps[data_id] <= max(layer.outputs)}
+
+    def _module(self, layer: Layer, ends_in_weights: bool) -> nn.Module:
         module = self._modules[layer.name] if layer.name in self._modules else Scale()
         affines = tuple(self._affines[source] for source in layer.sources if source in self._affines)
         if isinstance(layer.op, ops.Scale) and any(
@@ -164,6 +194,7 @@ class Sketch:
             module = Refused(op)
         if isinstance(module, DeviceModule):
             module.name, module.sources, module.input = layer.name, layer.sources, None
+            module.ends_in_weights = ends_in_weights
             if not isinstance(layer.op, ops.Opaque):
                 module.affines, module.activation, module.merged_pool = affines, layer.activation, layer.pool
         if type(module) is Scale:

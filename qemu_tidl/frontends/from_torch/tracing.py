@@ -1,109 +1,219 @@
-"""Trace a model down to torch's functions with `torch.fx`, computing each value on the example as it goes.
+"""Trace a model down to torch's functions with `torch.fx`, computing each value on an example as it goes.
 
 Knowing the values lets a model branch on shapes, call `len`, and unpack a `split`.
 """
 
 import operator
+import os
+import sys
 import traceback
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partialmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial, partialmethod
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.frontends.from_torch.assumptions import Aliases, Axes, Sizes
-from qemu_tidl.nn.base import DeviceModule
+from qemu_tidl.frontends.from_torch.assumptions import Backup, Chance, noting_reads
+from qemu_tidl.frontends.from_torch.dependence import (
+    Aliases,
+    Numbers,
+    Varies,
+    holds_tensors,
+    measured_inputs,
+    op_name,
+    storage_of,
+)
+from qemu_tidl.frontends.from_torch.hooks import Watchers, makes_weight
+from qemu_tidl.nn.base import DeviceModule, Refusal, torch_class
 from qemu_tidl.nn.boundary import Input, Output
+from qemu_tidl.nn.carrier import Carrier
 from qemu_tidl.nn.tape import Tape, taping
+from qemu_tidl.nn.work import Work, WorkCounter
+from qemu_tidl.targets.base import Target
 
-_MODEL = "model"
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
+
+Scope = tuple[str, nn.Module]
+"""A module and its path."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Traced:
-    nodes: list[fx.Node]
-    arguments: list[fx.Node]
-    result: Any
-    """The model's return value, with a node in place of each tensor."""
+    numbers: Numbers
     values: dict[fx.Node, Any]
-    owners: dict[fx.Node, tuple[str, nn.Module]]
-    """The innermost module that made each node, and its path."""
-    module_outputs: dict[str, list[fx.Node]]
-    without_gradients: set[fx.Node]
-    """The nodes that the model makes under `torch.no_grad()`."""
-    sizes: Sizes
+    nodes: list[fx.Node] = field(default_factory=list)
+    """In running order. The last one is the model's result."""
+    arguments: list[fx.Node] = field(default_factory=list)
+    effects: set[fx.Node] = field(default_factory=set)
+    """Those that call a hook, or set an attribute or a buffer."""
+    from_arguments: set[fx.Node] = field(default_factory=set)
+    without_gradients: set[fx.Node] = field(default_factory=set)
+    aliases: Aliases = field(default_factory=Aliases)
+    scopes: dict[fx.Node, tuple[Scope, ...]] = field(default_factory=dict)
+    """The modules around each node, from the model itself inward."""
+    lines: dict[fx.Node, str] = field(default_factory=dict)
+    work: dict[fx.Node, Work] = field(default_factory=dict)
+    module_outputs: dict[str, list[fx.Node]] = field(default_factory=dict)
+    untraced: dict[fx.Node, Refusal] = field(default_factory=dict)
+    """The calls of modules whose code could not be traced."""
+    reads: set[tuple[nn.Module, str]] = field(default_factory=set)
+    concretized: list[tuple[fx.Node, Callable[[Any], Any]]] = field(default_factory=list)
+    """Parameters and buffers that became plain numbers, and how."""
+    fixes_batch: bool = False
+    """Whether the batch's size became a plain number."""
+
+    @property
+    def result(self) -> fx.Node:
+        return self.nodes[-1]
+
+    def read_by(self, node: fx.Node) -> list[fx.Node]:
+        """All whose values the node depends on."""
+        measured = measured_inputs(node, self.values)
+        return [x for x in node.all_input_nodes if x not in measured] + self.aliases.seen.get(node, [])
+
+    def owner(self, node: fx.Node) -> Scope:
+        return self.scopes[node][-1]
+
+    def is_function(self, node: fx.Node) -> bool:
+        """Whether no module stands for just this node."""
+        path, owner = self.owner(node)
+        is_layer = op_name(node) in ("conv2d", "linear", "batch_norm") and not isinstance(owner, nn.Sequential)
+        is_module = node.op == "call_module" or type(owner).__module__.startswith("torch.nn.")
+        return not (hasattr(owner, "source_name") or (path and (is_module or (is_layer and owner._parameters))))
+
+    def name(self, node: fx.Node) -> str:
+        path, owner = self.owner(node)
+        # The ONNX reader sets `source_name`, since its names need not be valid module names.
+        return f"{path}.{op_name(node)}".lstrip(".") if self.is_function(node) else getattr(owner, "source_name", path)
 
 
-def attribute_path(node: fx.Node) -> str | None:
-    """Where in the model a `get_attr` or `call_module` node points; None for a tensor made inside `forward`."""
-    root, _, path = str(node.target).partition(".")
-    return path if root == _MODEL else None
+def ancestors(nodes: Iterable[fx.Node], inputs_of: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
+    """The nodes, and all that they depend on."""
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += inputs_of(node)
+    return found
 
 
-def trace(model: nn.Module, arguments: Sequence[Tensor], leaves: Collection[str]) -> Traced:
-    tracer = _Tracer(leaves, [argument.clone() for argument in arguments])
-    root = _Root(model, tracer)
+class Subject(NamedTuple):
+    """What to trace, and how."""
+
+    model: nn.Module
+    shown: nn.Module
+    """The module that the user holds in its place."""
+    leaves: Collection[str]
+    """The modules that stay whole, for the host."""
+    watchers: Mapping[nn.Module, Watchers]
+    target: Target
+
+
+def trace(subject: Subject, arguments: Sequence[Tensor]) -> Traced:
+    """It leaves nodes in the attributes that the model sets, so the caller must restore those."""
+    tracer = _Tracer(subject, [argument.clone() for argument in arguments])
     try:
         with torch.enable_grad():
-            graph = tracer.trace(root)
+            graph = tracer.trace(_Root(tracer))
     except Exception as error:
-        libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
-        frames = [
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)
-            if not any(Path(frame.filename).is_relative_to(library) for library in libraries)
-        ]
-        place = f" at {frames[-1].filename}:{frames[-1].lineno}, `{frames[-1].line}`" if frames else ""
-        module = tracer.scopes[-1][0]
-        remedy = f"host=['{module}']" if module else "host=[...], once it is in a module of its own"
-        raise TidlError(
-            f"Cannot trace {f'module {module!r}' if module else 'the model'}{place}: {error}. "
-            f"Rewrite that code, leave it on the host with {remedy}, or build the model from qt.nn layers."
-        ) from None
-    nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
-    found = tracer.values, tracer.owners, tracer.module_outputs, tracer.without_gradients, tracer.sizes
-    return Traced(nodes, tracer.arguments, tracer.result, *found)
+        raise _untraceable("", error) from None
+    tracer.traced.nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+    return tracer.traced
+
+
+def _untraceable(path: str, error: Exception) -> Refusal:
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(_LIBRARIES)]
+    place = f" at {frames[-1].filename}:{frames[-1].lineno}, `{frames[-1].line}`" if frames else ""
+    remedy = f"host=['{path}']" if path else "host=[...], once it is in a module of its own"
+    return Refusal(
+        path or "model",
+        f"cannot trace {f'module {path!r}' if path else 'it'}{place}: {str(error).rstrip('.')}",
+        f"Rewrite that code, leave it on the host with {remedy}, or build the model from qt.nn layers",
+    )
+
+
+def _user_line() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = None if frame.f_code is trace.__code__ else frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
 
 
 def assignment(x: Tensor, index: Any, value: Any) -> Tensor:
-    """`x[index] = value`, on a copy."""
-    result = x.clone()
-    result[index] = value
-    return result
+    x[index] = value
+    return x
+
+
+@dataclass(frozen=True, eq=False)
+class Literal:
+    """A tensor that is neither a parameter nor a buffer, and does not follow from the arguments."""
+
+    value: Tensor
+    is_attribute: bool
+    __name__ = "constant"
+
+    def __call__(self) -> Tensor:
+        return self.value if self.is_attribute else self.value.clone()
+
+
+@dataclass(frozen=True)
+class _Packed:
+    """Calls a function with arguments that were flattened, since `torch.fx` would change their containers' types."""
+
+    function: Callable[..., Any]
+    structure: TreeSpec
+    others: dict[int, Any]
+    """By position, the leaves that are no nodes."""
+    __name__ = "return"
+
+    def __call__(self, *traced: Any) -> Any:
+        given = iter(traced)
+        leaves = [self.others[i] if i in self.others else next(given) for i in range(self.structure.num_leaves)]
+        return self.function(*tree_unflatten(leaves, self.structure))
+
+    __hash__ = object.__hash__
+
+
+def unchanged(x: Any) -> Any:
+    return x
 
 
 class _Root(nn.Module):
     """Gives fx one fixed signature, whatever defaults and keywords the model's `forward` has."""
 
-    def __init__(self, model: nn.Module, tracer: "_Tracer") -> None:
+    def __init__(self, tracer: "_Tracer") -> None:
         super().__init__()
-        self.model, self.tracer = model, tracer
+        self.model, self.tracer = tracer.model, tracer
 
     def forward(self, packed: Any) -> None:
-        arguments = list(packed)
-        self.tracer.arguments = [argument.node for argument in arguments]
-        self.tracer.result = tree_map(self.tracer.create_arg, self.model(*arguments))
-        fx.map_arg(tree_leaves(self.tracer.result), self.tracer.aliases.check)
+        self.tracer.run_model(list(packed))
 
 
 class _Proxy(fx.Proxy):
     tracer: "_Tracer"
 
     def _concrete(self, convert: Callable[[Any], Any]) -> Any:
-        value = self.tracer.values[self.node]
-        if isinstance(value, Tensor) and convert is not len and self.node in self.tracer.from_inputs:
+        traced, node = self.tracer.traced, self.node
+        value, varies = traced.values[node], Varies.NEVER
+        if node not in traced.from_arguments:
+            traced.concretized.append((node, convert))
+        elif isinstance(value, Tensor):
+            varies = traced.numbers.axes(node)[0] if convert is len else Varies.VALUES
+        elif convert is not len:
+            varies = traced.numbers.of(node)
+        elif node.op == "call_module" and isinstance(value, list):  # which may have an entry per frame
+            varies = Varies.BATCH
+        if Varies.VALUES in varies:
             raise fx.proxy.TraceError("the code depends on a tensor's values, and the device runs one fixed graph")
-        result = convert(value)
-        if convert is not len and convert is not bool:  # a branch on a size is the example's for good
-            self.tracer.sizes.baked |= self.tracer.sizes.of(self.node)
-        elif convert is len and isinstance(value, Tensor) and self.node in self.tracer.from_inputs:
-            self.tracer.sizes.baked |= Axes.BATCH
-        return result
+        traced.fixes_batch |= Varies.BATCH in varies
+        return convert(value)
 
     __len__ = partialmethod(_concrete, len)
     __bool__ = partialmethod(_concrete, bool)
@@ -115,109 +225,221 @@ class _Proxy(fx.Proxy):
         return (operator.getitem(self, index) for index in range(len(self)))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or callable(getattr(self.tracer.values[self.node], name)):
+        if name.startswith("__") or callable(getattr(self.tracer.traced.values[self.node], name)):
             return super().__getattr__(name)
         return self.tracer.create_proxy("call_function", getattr, (self, name), {})
 
-    def _update(self, operation: Callable[[Any, Any], Any], other: Any) -> fx.Proxy:
-        result = operation(self, other)
-        return self.become(result) if isinstance(self.tracer.values[self.node], Tensor) else result
+    def _call(self, function: Callable[..., Any], *others: Any) -> Any:
+        return self.tracer.create_proxy("call_function", function, (self, *others), {})
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self.become(self.tracer.create_proxy("call_function", assignment, (self, index, value), {}))
-
-    def become(self, result: fx.Proxy) -> fx.Proxy:
-        """An in-place change: every name for this tensor sees it, as in torch."""
-        self.tracer.aliases.written(self.tracer.values[self.node], result.node)
-        self.node = result.node
-        return self
-
-    __iadd__ = partialmethod(_update, operator.add)
-    __isub__ = partialmethod(_update, operator.sub)
-    __imul__ = partialmethod(_update, operator.mul)
-    __itruediv__ = partialmethod(_update, operator.truediv)
+    __setitem__ = partialmethod(_call, assignment)
+    __iadd__ = partialmethod(_call, operator.iadd)
+    __isub__ = partialmethod(_call, operator.isub)
+    __imul__ = partialmethod(_call, operator.imul)
+    __itruediv__ = partialmethod(_call, operator.itruediv)
 
 
 class _Tracer(fx.Tracer):
-    proxy_buffer_attributes = True
-
-    def __init__(self, leaves: Collection[str], example: list[Tensor]) -> None:
+    def __init__(self, subject: Subject, example: list[Tensor]) -> None:
         super().__init__()
-        self.leaves, self.example = leaves, example
-        self.values: dict[fx.Node, Any] = {}
-        self.owners: dict[fx.Node, tuple[str, nn.Module]] = {}
-        self.from_inputs: set[fx.Node] = set()
-        self.module_outputs: dict[str, list[fx.Node]] = {}
-        self.scopes: list[tuple[str, nn.Module]] = [("", nn.Module())]
-        self.arguments: list[fx.Node] = []
-        self.result: Any = None
-        self.without_gradients: set[fx.Node] = set()
-        self.sizes, self.aliases = Sizes(), Aliases()
-        self._computing = False
+        values: dict[fx.Node, Any] = {}
+        self.traced = Traced(Numbers(values, len(example[0]) if example[0].dim() else 1), values)
+        self.model, self._shown, self._leaves, self._watchers, self._target = subject
+        model, self._example = subject.model, example
+        state = [*model.named_parameters(), *model.named_buffers()]
+        self._paths = {id(tensor): f"model.{path}" for path, tensor in state}
+        attributes = [x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor)]
+        self._state = {storage_of(x) for x in chain(attributes, model.parameters(), model.buffers())}
+        self._constants: dict[int, fx.Proxy] = {}
+        self._scopes: tuple[Scope, ...] = (("", model),)
+        self._is_computing = False
+
+    def run_model(self, arguments: list[fx.Proxy]) -> None:
+        self.traced.arguments = [argument.node for argument in arguments]
+        backup, chance = Backup(self.model), Chance()
+        with noting_reads(self._note_read):
+            result = self.model(*arguments)
+        self._refuse_chance(chance)
+        for module, name, value in list(backup.written()):
+            self.traced.reads.discard((module, name))
+            if any(isinstance(x, fx.Proxy) and x.node in self.traced.from_arguments for x in tree_leaves(value)):
+                self._add_effect(partial(setattr, self._shown if module is self.model else module, name), value)
+        # fx's own `create_arg` takes a dataclass apart.
+        self._pack(
+            unchanged, tree_map(lambda x: self._as_proxy(x) if hasattr(x, "__dataclass_fields__") else x, result)
+        )
+
+    def _as_proxy(self, value: Any) -> fx.Proxy:
+        node = self.create_arg(value)
+        assert isinstance(node, fx.Node)
+        return self.proxy(node)
+
+    def _note_read(self, module: nn.Module, name: str) -> None:
+        if not self._is_computing:
+            self.traced.reads.add((module, name))
+
+    def _refuse_chance(self, before: Chance) -> None:
+        if before.was_used():
+            raise fx.proxy.TraceError(
+                "it draws a random number that no tensor's size leads to, so a trace would keep it"
+            )
+
+    def _pack(self, function: Callable[..., Any], *arguments: Any) -> fx.Node:
+        leaves, structure = tree_flatten(arguments)
+        others = {index: x for index, x in enumerate(leaves) if not isinstance(x, fx.Proxy | Tensor)}
+        traced = tuple(x for index, x in enumerate(leaves) if index not in others)
+        return self.create_proxy("call_function", _Packed(function, structure, others), traced, {}).node
+
+    def _add_effect(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.traced.effects.add(self._pack(function, *arguments))
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return isinstance(module, DeviceModule | Input | Output) or name.partition(".")[2] in self.leaves
+        return isinstance(module, DeviceModule | Input | Output) or name.partition(".")[2] in self._leaves
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
 
     def getattr(self, name: str, value: Any, cache: Any) -> Any:
-        return value if self._computing else super().getattr(name, value, cache)
+        return self._constant(value) if not self._is_computing and id(value) in self._paths else value
+
+    def create_arg(self, value: Any) -> Any:
+        return self._constant(value).node if isinstance(value, Tensor) else super().create_arg(value)
+
+    def _constant(self, tensor: Tensor) -> fx.Proxy:
+        if id(tensor) not in self._constants:
+            if path := self._paths.get(id(tensor)):
+                proxy = self.create_proxy("get_attr", path, (), {})
+            else:
+                self._literal, is_attribute = tensor, storage_of(tensor) in self._state
+                literal = Literal(tensor if is_attribute else tensor.detach().clone(), is_attribute)
+                proxy = self.create_proxy("call_function", literal, (), {})
+            self._constants[id(tensor)] = proxy
+        return self._constants[id(tensor)]
 
     def call_module(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._computing:
+        target = (self.submodule_paths or {}).get(module)
+        if self._is_computing or module is self.model or target is None:  # the last was made inside `forward`
             return forward(*args, **kwargs)
+        path, outer = target.partition(".")[2], self._scopes
+        self._scopes = (*outer, (path, module))
         try:
-            path = self.path_of_module(module).partition(".")[2]
-        except NameError:  # made inside `forward`, as in `nn.ReLU()(x)`
-            return forward(*args, **kwargs)
-        self.scopes.append((path, module))
-        result = super().call_module(module, forward, args, kwargs)
-        self.scopes.pop()
-        self.module_outputs.setdefault(path, []).extend(x.node for x in tree_leaves(result) if isinstance(x, fx.Proxy))
+            if path in self._leaves:  # it is called on the host, with its hooks
+                result = self.create_proxy("call_module", target, args, kwargs)
+            else:
+                result = self._enter_module(module, target, forward, args, kwargs)
+        finally:
+            self._scopes = outer
+        outputs = (x.node for x in tree_leaves(result) if isinstance(x, fx.Proxy))
+        self.traced.module_outputs.setdefault(path, []).extend(outputs)
+        return result
+
+    def _enter_module(self, module: nn.Module, target: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        given = [(x, x.node) for x in tree_leaves((args, kwargs)) if isinstance(x, fx.Proxy)]
+        earlier, watchers = set(self.traced.effects), self._watchers[module]
+        # Asking costs as much as tracing a layer, and torch's own layers draw no such number.
+        chance = None if type(module).__module__.startswith("torch.nn.") else Chance()
+        try:
+            if watchers.has_backward_hooks:
+                self._add_effect(watchers.refuse_backward)
+            if watchers.before:
+                self._add_effect(watchers.call_before, args, kwargs)
+            if self.is_leaf_module(module, target):
+                for hook in filter(makes_weight, module._forward_pre_hooks.values()):
+                    self._add_effect(partial(hook, module, ()))
+                result = self.create_proxy("call_module", target, args, kwargs)
+            else:
+                result = forward(*args, **kwargs)
+            if chance:
+                self._refuse_chance(chance)
+            if watchers.after:
+                self._add_effect(watchers.call_after, args, kwargs, result)
+        except Exception as error:
+            # As one opaque call, it lets the rest be traced and checked, and can run on the host.
+            self.traced.effects = earlier
+            for proxy, node in given:
+                proxy.node = node
+            if chance:
+                chance.restore()
+            result = self.create_proxy("call_module", target, args, kwargs)
+            self.traced.untraced[result.node] = _untraceable(self._scopes[-1][0], error)
         return result
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **options: Any) -> fx.Proxy:
         proxy = super().create_proxy(kind, target, args, kwargs, *more, **options)
-        name = target if isinstance(target, str) else getattr(target, "__name__", "")
-        in_place = (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
-        if in_place and kind in ("call_function", "call_method") and args and isinstance(args[0], _Proxy):
-            return args[0].become(proxy)
+        first, values = args[0] if args else None, self.traced.values
+        if isinstance(values[proxy.node], str | torch.dtype | torch.device):  # which torch takes only as they are
+            return values[proxy.node]
+        if (
+            isinstance(first, _Proxy)
+            and proxy.node in self.traced.aliases.writes
+            and values[first.node] is values[proxy.node]
+        ):
+            first.node = proxy.node  # every name for this tensor sees the change, as in torch
+            return first
         return proxy
 
     def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **options: Any) -> fx.Node:
-        node = super().create_node(kind, target, args, kwargs, *more, **options)
-        if kind == "placeholder" or self.from_inputs.intersection(node.all_input_nodes):
-            self.from_inputs.add(node)
+        node, traced = super().create_node(kind, target, args, kwargs, *more, **options), self.traced
+        traced.scopes[node], traced.lines[node] = self._scopes, _user_line()
+        if kind == "placeholder" or traced.from_arguments.intersection(node.all_input_nodes):
+            traced.from_arguments.add(node)
         if not torch.is_grad_enabled():
-            self.without_gradients.add(node)
-        self._computing = True
+            traced.without_gradients.add(node)
+        tensors = [x for x in map(traced.values.get, node.all_input_nodes) if isinstance(x, Tensor)]
+        versions = [*map(_version, tensors)]
+        self._is_computing, chance = True, Chance(torch_only=kind != "call_module")
         try:
-            with torch.no_grad():
-                self.owners[node], self.values[node] = self.scopes[-1], self._compute(node)
+            with torch.no_grad(), WorkCounter() as counter:
+                traced.values[node] = self._compute(node)
         finally:
-            self._computing = False
-        if node in self.from_inputs and kind != "output":
-            self.sizes.note(node, self.values)
-            self.aliases.note(node, self.values[node])
+            self._is_computing = False
+            chance.restore()  # what the graph draws is drawn anew in every run
+        traced.work[node] = counter.work
+        written = [x for x, version in zip(tensors, versions, strict=True) if _version(x) != version]
+        if any(storage_of(x) in self._state for x in written):
+            traced.effects.add(node)
+        traced.aliases.note(node, traced.read_by(node), written, traced.values[node])
+        if node in traced.from_arguments:
+            traced.numbers.note(node)
+        elif node.all_input_nodes and not holds_tensors(traced.values[node]) and op_name(node) in ("item", "tolist"):
+            traced.concretized.append((node, unchanged))
         return node
 
     def _compute(self, node: fx.Node) -> Any:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)  # type: Any, Any
-        match node.op:
-            case "placeholder":
-                return self.example
-            case "get_attr":
-                return operator.attrgetter(str(node.target))(self.root)
-            case "call_method":
-                return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-            case "call_function" if callable(node.target):
-                return node.target(*args, **kwargs)
-            case "call_module":
-                module = self.root.get_submodule(str(node.target))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.traced.values.__getitem__)  # type: Any, Any
+        match node.op, node.target:
+            case "placeholder", _:
+                return self._example
+            case "get_attr", path:
+                return operator.attrgetter(str(path))(self.root)
+            case "call_method", name:
+                return getattr(args[0], str(name))(*args[1:], **kwargs)
+            case "call_function", Literal():
+                return self._literal
+            case "call_function", _Packed(function=function) if function is not unchanged:  # an effect
+                return None
+            case "call_function", function if callable(function):
+                return function(*args, **kwargs)
+            case "call_module", _:
+                module = self._scopes[-1][1]
                 if isinstance(module, Input | Output):
                     return args[0]
                 with taping(Tape(tree_leaves(args))):
-                    result = module(*args, **kwargs)
-                return tree_map(lambda x: x.as_subclass(Tensor) if isinstance(x, Tensor) else x, result)
+                    is_drop_in = isinstance(module, DeviceModule)
+                    result = self._drop_in_float(module, args, kwargs) if is_drop_in else module(*args, **kwargs)
+                return tree_map(lambda x: x.as_subclass(Tensor) if type(x) is Carrier else x, result)
         return None
+
+    def _drop_in_float(self, module: Any, args: Any, kwargs: Any) -> Any:
+        """One that refuses its input gives what torch's layer would, and is refused again when it is lowered."""
+        entrance = Input(target=module.target or self._target, device=self._example[0].device)
+        try:
+            entered, keywords = tree_map_only(Tensor, entrance, (args, kwargs))
+            return module(*entered, **keywords)
+        except TidlError:
+            original = torch_class(type(module))
+            return tree_leaves(args)[0].clone() if original is nn.Module else original.forward(module, *args, **kwargs)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

@@ -8,7 +8,7 @@ import numpy as np
 
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
-from qemu_tidl.targets.base import Finding, Network, unlisted
+from qemu_tidl.targets.base import HOST_FIX, Finding, Network, unlisted
 from qemu_tidl.targets.c7x import shift_path, windows
 from qemu_tidl.targets.c7x.device import Device
 from qemu_tidl.targets.c7x.record import C7xRecord, values_of
@@ -16,7 +16,6 @@ from qemu_tidl.targets.c7x.record import C7xRecord, values_of
 _Breach = tuple[Literal["error", "warning"], str, str, str]
 """Severity, code, problem, fix."""
 
-CUT = "Leave it on the host, with qt.prepare(..., host=[...]) or cut_after=[...]"
 LISTED = (
     ops.Input, ops.Conv, ops.Deconv, ops.Dense, ops.Scale, ops.Pool, ops.GlobalPool, ops.Eltwise, ops.Concat, ops.Slice,
     ops.Crop, ops.Resize, ops.Flatten, ops.ArgMax,
@@ -72,20 +71,14 @@ def _layer(target: Device, layer: Layer, graph: Graph, bits: int) -> Iterator[_B
         case ops.Unsupported():
             yield "error", "unsupported", op.problem, op.fix
         case _ if cause := unlisted(op, LISTED):
-            yield "error", "not-emulated", cause, CUT
+            yield "error", "not-emulated", cause, HOST_FIX
         case ops.Eltwise(kind="max"):
-            yield "error", "not-emulated", "qemu_tidl does not emulate this device's element-wise maximum", CUT
+            yield "error", "not-emulated", "qemu_tidl does not emulate this device's element-wise maximum", HOST_FIX
         case ops.Input() if bits > target.bits:
             problem = "layers_16bit needs it at 16 bits, and the compiler keeps an input at the network's width"
             yield "error", "input-bits", problem, "Name only layers behind the first convolution, or use bits=16"
         case ops.ArgMax() if shape[0] > 1 << bits:
-            yield "error", "argmax-channels", f"its {shape[0]} indices do not fit {bits} bits", CUT
-        case ops.Pool(kind="average", window=window):
-            if (shift_path.counted_areas(window, shape[1:]) != window.areas(shape[1:])).any():
-                problem = (
-                    "the device's average leaves out the padding below and to the right, which the float model counts"
-                )
-                yield "warning", "pool-padding", problem, "Fine-tune, or pool without padding"
+            yield "error", "argmax-channels", f"its {shape[0]} indices do not fit {bits} bits", HOST_FIX
         case ops.Resize(factor=factor) if factor.bit_count() != 1:
             yield "error", "resize-factor", f"it resizes by {factor}", "Use a power of two"
         case ops.Resize(mode="bilinear", factor=factor) if factor > 4:
@@ -109,6 +102,15 @@ def _mishandled(target: Device, op: ops.Op, shape: ops.Shape) -> windows.Refusal
             )
         if op.groups > 1 and not (op.depthwise and target.firmware >= GROUPED_DECONV_FROM):
             return "deconv-groups", "the compiler misplaces the weights of its groups", "Use groups=1"
+    if (
+        isinstance(op, ops.Pool)
+        and op.kind == "average"
+        and (shift_path.counted_areas(op.window, shape[1:]) != op.window.areas(shape[1:])).any()
+    ):
+        problem = (
+            "the device's average would leave out the padding below and to the right, which the float model counts"
+        )
+        return "pool-padding", problem, "Drop ceil_mode or the padding"
     if isinstance(op, ops.Pool) and op.window.rounding == "ceil":
         sizes = {replace(op.window, rounding=rounding).output_size(shape[1:]) for rounding in ("ceil", "caffe")}
         if len(sizes) > 1 and windows.overhangs(op.window, shape[1:]):
@@ -136,8 +138,8 @@ def _hazards(network: Network, layer: Layer, record: C7xRecord) -> Iterator[_Bre
         problem = f"its input is so coarse that its ReLU6 cuts off at {formula.output.span[1]:.3g}"
         yield "warning", "relu6-bound", problem, "Scale its input down, or use a ReLU"
     elif layer.activation is Activation.RELU6 and formula.output.span[1] > 6.1:
-        problem = "its ReLU6 cuts off at 8, since an add, a concat or an output reads it and scales are powers of two"
-        yield "warning", "relu6-bound", problem, "Fine-tune, so that the model learns that bound, or use scale_type=0"
+        problem = f"its ReLU6 cuts off at {formula.output.span[1]:.3g}, since its scale is a power of two"
+        yield "warning", "relu6-bound", problem, "Export it again with qt.export, or use scale_type=0"
     if "bias_scale" in record.stored and record.declared.bias is not None:
         bits = max(formula.output.bits, formats[0].bits)
         most = shift_path.bias_unit(bits, formats[0].signed) << bits - 1
@@ -147,5 +149,9 @@ def _hazards(network: Network, layer: Layer, record: C7xRecord) -> Iterator[_Bre
                 f"its bias is {wanted / most:.3g} times what the device can add, an error of up to {lost:.0f} levels"
             )
             # Only a convolution's weights give way to its bias, and only where the scales are not kept.
-            other_type = "" if isinstance(layer.op, ops.Scale) else ", or use scale_type=0"
-            yield "warning", "bias-saturates", problem, f"Fine-tune after qt.freeze{other_type}"
+            fix = (
+                "Calibrate again, which makes it a convolution"
+                if isinstance(layer.op, ops.Scale)
+                else "Use scale_type=0, or fine-tune after qt.freeze"
+            )
+            yield "warning", "bias-saturates", problem, fix

@@ -10,7 +10,6 @@ from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.targets.c7x import windows
 from qemu_tidl.targets.c7x.record import Role
-from qemu_tidl.targets.c7x.stretching import is_undone
 
 _ALWAYS, _NEVER = "00_00_00_00", "never"  # the latter sorts behind every version
 _MULTIPLIES_FROM = {
@@ -90,7 +89,9 @@ class Paths:
             if (kind == "move" and is_centred) or (_rejoins(graph, layer) and (is_centred or not is_free)):
                 needs_centre.update(layer.inputs)
             stretches = (
-                self.scale_type == 1 and layer.activation is Activation.RELU6 and is_undone(graph, layer.outputs[0])
+                self.scale_type == 1
+                and layer.activation is Activation.RELU6
+                and graph.ends_in_weights(layer.outputs[0])
             )
             role = Role(bits, can, can and is_free, can and is_free and is_centred, stretches, has_wide_weights)
             roles.append(role if op.has_range else Role(bits))

@@ -76,8 +76,7 @@ def formula_of(
         if isinstance(op, ops.Pool):
             fields["gains"] = (one // counted_areas(op.window, source.shape[1:]),)
         else:
-            is_pool = isinstance(op, ops.GlobalPool)
-            fields["gains"] = (math.floor(one / math.prod(source.shape[1:]) + 0.5),) if is_pool else (1, 1)
+            fields["gains"] = (_average_gain(op, source.shape, bits),) if isinstance(op, ops.GlobalPool) else (1, 1)
     changes_width = source.format.bits != output.bits
     if (changes_width and not isinstance(op, ops.Conv)) or (isinstance(op, ops.Deconv) and bits == 16):
         fields["evidence"] = Evidence.CONSISTENT  # no recorded case has one
@@ -103,6 +102,19 @@ def _pool_unit(op: ops.Op, bits: int) -> int:
     """What an average's reciprocal is a fraction of."""
     is_halving = isinstance(op, ops.Pool) and op.window.kernel in ((2, 2), (3, 3)) and op.window.stride == (2, 2)
     return 1 << (8 if is_halving and bits == 8 else 12)
+
+
+def _average_gain(op: ops.Op, shape: ops.Shape, bits: int) -> int:
+    one, count = _pool_unit(op, bits), ops.averaged_count(op, shape)
+    return math.floor(one / count + 0.5) if isinstance(op, ops.GlobalPool) else one // count
+
+
+def average_drift(op: ops.Op, shape: ops.Shape, bits: int) -> float:
+    """What an average must be multiplied by, since its gain is a whole number. An error of under 1% is let be."""
+    if not (isinstance(op, ops.Pooling) and op.accumulates and (gain := _average_gain(op, shape, bits))):
+        return 1.0
+    drift = _pool_unit(op, bits) / (gain * ops.averaged_count(op, shape))
+    return drift if abs(drift - 1) > 0.01 else 1.0
 
 
 def _converter(job: Job) -> C7xRecord:

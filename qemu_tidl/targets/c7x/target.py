@@ -9,8 +9,9 @@ import numpy as np
 from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
-from qemu_tidl.graph.graph import Graph, Layer
+from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.targets.base import (
+    HOST_FIX,
     ONNX_FILE,
     Finding,
     Formula,
@@ -22,7 +23,7 @@ from qemu_tidl.targets.base import (
     Target,
     unlisted,
 )
-from qemu_tidl.targets.c7x import compiler, limits, steering, stretching
+from qemu_tidl.targets.c7x import compiler, limits, shift_path, steering, stretching
 from qemu_tidl.targets.c7x.device import Device
 from qemu_tidl.targets.c7x.record import C7xRecord, Coded, Declared, Job, Peaks, Role, as_convolution, f32
 
@@ -60,6 +61,22 @@ class C7x(Device, Target):
     def most_joined(self) -> int:
         return limits.MOST_JOINED
 
+    def usable_peaks(self, op: ops.Op) -> Span:
+        """On the shift path, an input's scale is at most 128."""
+        is_coarse = isinstance(op, ops.Input) and self.scale_type != 4 and self.bits == 8
+        return 0.125 if is_coarse else 2.0**-10, 2.0**20
+
+    def rounds_like(self, other: Target) -> bool:
+        return isinstance(other, C7x) and (other.bits, other.scale_type, other.layers_16bit) == (
+            self.bits,
+            self.scale_type,
+            self.layers_16bit,
+        )
+
+    def lacks(self, operation: str, description: str) -> str:
+        """TIDL-RT has most operators, and gains more with each release."""
+        return f"qemu_tidl emulates no {description} for this device"
+
     def supports(self, op: ops.Op, shape: ops.Shape) -> bool:
         return limits.supports(self, op, shape)
 
@@ -68,6 +85,10 @@ class C7x(Device, Target):
 
     def needs_tail(self, op: ops.Op, has_extras: bool) -> bool:
         return False
+
+    def drifts(self, layer: Layer, shape: ops.Shape) -> bool:
+        is_stretched = self.scale_type == 1 and layer.activation is Activation.RELU6
+        return is_stretched or shift_path.average_drift(layer.op, shape, self.bits) != 1
 
     def conversions(self, op: ops.Op, inputs: Sequence[Format]) -> Sequence[Span | None]:
         return [None] * len(inputs)
@@ -85,9 +106,9 @@ class C7x(Device, Target):
     def plan(
         self, layer: Layer, placement: Role | None, inputs: Sequence[Operand], statistics: Statistics, span: Span | None
     ) -> LayerPlan:
-        if cause := unlisted(layer.op, (*limits.LISTED, ops.Dropout, ops.Detach)):
-            raise TidlError(f"{cause}. {limits.CUT}")
-        (lowest, highest, bias, slope), role, peaks = statistics, placement or self.lone_role(layer), Peaks()
+        if cause := unlisted(layer.op, (*limits.LISTED, ops.Dropout, ops.Detach, ops.Detour)):
+            raise TidlError(f"{cause}. {HOST_FIX}")
+        (lowest, highest, bias, slope), role, peaks = statistics, Role(*placement or self.lone_role(layer)), Peaks()
         if lowest is not None:
             peaks = Peaks(np.maximum(-lowest, highest), *(f32(0 if x is None else abs(x).max()) for x in (bias, slope)))
         job = Job(as_convolution(layer.op), inputs, Declared(None, None, bias, slope), peaks, role, self.options)

@@ -84,6 +84,12 @@ def accumulation(op: ops.Op, inputs: Sequence[Operand], weight_q: int = 0) -> Ac
             return joined(gains, min(qs) * 255 * 256, Evidence.EXACT)
 
 
+def average_error(op: ops.Op, shape: ops.Shape) -> float:
+    """By what share an average is off, since its gain is floored."""
+    count = ops.averaged_count(op, shape)
+    return _AVERAGE_UNIT // count * count / _AVERAGE_UNIT - 1
+
+
 def concat_range(inputs: Sequence[Operand], top: int) -> tuple[int, int]:
     """Concat's range follows from its gains, whatever the data are and the net file stores."""
     return 0, top * max(accumulation(ops.Concat(), inputs).gains)

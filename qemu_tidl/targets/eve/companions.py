@@ -13,6 +13,7 @@ def configs(network: Network, weight_bits: int, onnx_operators: set[str]) -> dic
     """TI's parser needs blanks around `=`, no comment behind a value, and no slash in an output path."""
     graph = network.graph
     inputs = [record for layer, record in zip(graph.layers, network.records, strict=True) if not layer.inputs]
+    units = [network.units.get(data_id, 1.0) for data_id in graph.inputs]
     channels, height, width = graph.shapes[graph.inputs[0]]
     size = {"inWidth": width, "inHeight": height}
     unlisted = ", ".join(sorted(onnx_operators - _IMPORTABLE))
@@ -29,7 +30,9 @@ def configs(network: Network, weight_bits: int, onnx_operators: set[str]) -> dic
         "numParamBits": weight_bits,
         "quantizationStyle": 1,
         "inElementType": " ".join(str(int(record.signed)) for record in inputs),
-        "inQuantFactor": " ".join(str(record.input_q) for record in inputs),
+        "inQuantFactor": " ".join(
+            str(max(1, round(record.input_q / unit))) for record, unit in zip(inputs, units, strict=True)
+        ),
         "sampleInData": '"input.bin"',
         "rawSampleInData": 1,
         "numSampleInData": 1,

@@ -1,7 +1,6 @@
 """Where a network's stored integers lose accuracy, or leave the ground that TI's own files cover."""
 
 from collections.abc import Iterator
-from math import prod
 
 import numpy as np
 
@@ -10,7 +9,15 @@ from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.targets.base import Finding, Formula, Network
 from qemu_tidl.targets.eve import settings
-from qemu_tidl.targets.eve.arithmetic import SHIFT, Accumulation, accumulation, bias_factor, q_of, top_of
+from qemu_tidl.targets.eve.arithmetic import (
+    SHIFT,
+    Accumulation,
+    accumulation,
+    average_error,
+    bias_factor,
+    q_of,
+    top_of,
+)
 from qemu_tidl.targets.eve.limits import Breach, located
 from qemu_tidl.targets.eve.record import (
     HIGHEST_KNOWN_BIAS_FACTOR,
@@ -125,11 +132,11 @@ class _Tally:
             problem = f"its scale Q is only {q} and a whole number, so {_off(error)}"
             yield "warning", "small-q", problem, "Scale the input down, such as pixels to 0..1, so that Q grows"
         if isinstance(op, ops.Pooling):
-            count = prod(op.window.kernel if isinstance(op, ops.Pool) else self.graph.input_shapes(layer)[0][1:])
-            error = 4096 // count * count / 4096 - 1
+            (shape,) = self.graph.input_shapes(layer)
+            count, error = ops.averaged_count(op, shape), average_error(op, shape)
             if abs(error) > _GAIN_TOLERANCE:
                 problem = f"it averages {count} values with the floored gain 4096 // {count}, so {_off(error)}"
-                fix = "Average a power of two of values, or let a convolution or linear layer follow and use qt.export"
+                fix = f"Average a power of two of values. Or: {_lower(_TUNED)}"
                 yield "warning", "pool-floor", problem, fix
 
     def _extremes(self, layer: Layer, sums: Accumulation) -> Iterator[Breach]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from qemu_tidl.errors import TidlError
 from qemu_tidl.files import PathLike
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
@@ -69,6 +70,12 @@ class ImportConfig:
 
 def read_import_config(path: PathLike) -> ImportConfig:
     config = Config(path, _KEYS, _INERT)
+    if keys := [key for key in _JACINTO_7_KEYS if key in config and _is_for_tidl_rt(config)]:
+        raise TidlError(
+            f"{path}: with {', '.join(keys[:3])} this is a config of TIDL-RT (TDA4, AM6xA), and import stands in for "
+            "the tool of TIDL 1.x. Run qemu-tidl export MODEL.onnx --data FRAMES --target tda4vm --out DIR, with your "
+            "SoC, and then DIR/compile.py."
+        )
     _require_onnx(config)
     if config.flag("randParams", False):
         raise config.error("randParams", "only the model's own weights can be imported. Set it to 0")
@@ -103,6 +110,11 @@ def read_import_config(path: PathLike) -> ImportConfig:
         groups=config.integers("layersGroupId", range(256)),
         dense=config.integers("conv2dKernelType", (0, 1)),
     )
+
+
+def _is_for_tidl_rt(config: Config) -> bool:
+    """A config for TIDL 1.x may have a stray key of its successor's, but not those for its sample or its planner."""
+    return "sampleInData" not in config or "perfSimConfig" in config or "perfSimTool" in config
 
 
 def _require_onnx(config: Config) -> None:

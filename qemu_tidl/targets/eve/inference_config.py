@@ -52,7 +52,7 @@ class InferenceConfig:
     output: Path | None
     frames: int | None
     """0 for all that the input holds; None if nothing says how many it holds."""
-    preproc_type: int
+    preproc_type: int | None
     history: History
     writes_q: bool
     host_traces: Path | None
@@ -93,7 +93,7 @@ def read_inference_config(path: PathLike) -> InferenceConfig:
         config.path("inData"),
         config.path("outData") if config.flag("writeOutput", True) and config.text("outData") else None,
         config.integer("numFrames", 0, FRAME_COUNTS) if is_counted else None,
-        config.integer("preProcType", 0, range(7)),
+        config.integer("preProcType", 0, range(7)) if "preProcType" in config else None,
         History(*(config.integer(key, default, range(101)) for key, default in _HISTORY_KEYS.items())),
         config.flag("writeQ", False),
         config.path("traceDumpBaseName") if config.text("traceDumpBaseName") else None,

@@ -6,7 +6,7 @@ from typing import Literal
 
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
-from qemu_tidl.targets.base import Finding, unlisted
+from qemu_tidl.targets.base import HOST_FIX, Finding, unlisted
 from qemu_tidl.targets.eve.layout import MAX_LAYERS, MAX_TENSORS_PER_LAYER
 from qemu_tidl.targets.eve.legalize import can_widen, narrow_groups
 
@@ -19,7 +19,13 @@ _LISTED = (
 )  # fmt: skip
 _BORDER = 4
 _CENTRE_SIZE = 2
-_CUT = "Leave it on the host, with qt.prepare(..., host=[...]) or cut_after=[...]"
+
+ABSENT = {
+    "sigmoid", "hardsigmoid", "tanh", "silu", "hardswish", "gelu", "mish", "elu", "selu", "softplus", "exp", "log",
+    "sqrt", "erf", "pow", "div", "logsoftmax", "groupnorm", "layernorm", "instancenorm", "groupnormalization",
+    "layernormalization", "instancenormalization", "lrn", "bmm", "gridsample", "topk", "broadcast",
+}  # fmt: skip
+"""torch's functions and ONNX's operators that none of TIDL 1.x's layers can compute."""
 
 
 def located(name: str, breaches: Iterable[Breach]) -> list[Finding]:
@@ -69,7 +75,7 @@ def _layer(layer: Layer, inputs: tuple[ops.Shape, ...]) -> Iterator[Breach]:
             problem = f"the device has no {op.mode} resize by {op.factor}"
             yield "error", "unsupported", problem, "Use nearest upsampling by 2, 4 or 8, or a stride-2 ConvTranspose2d"
         case _ if cause := unlisted(op, _LISTED):
-            yield "error", "unsupported", cause, _CUT
+            yield "error", "unsupported", cause, HOST_FIX
         case ops.Conv():
             yield from _conv(op)
         case ops.Deconv():
@@ -82,9 +88,9 @@ def _layer(layer: Layer, inputs: tuple[ops.Shape, ...]) -> Iterator[Breach]:
             yield from _dense(op, inputs[0])
         case ops.Softmax() if inputs[0][:2] != (1, 1):
             problem = f"SoftMax got a {ops.shape_text(inputs[0])} map, and the device's needs a flat input"
-            yield "error", "softmax-shape", problem, f"Use argmax, which it does not change. Or: {_CUT.lower()}"
+            yield "error", "softmax-shape", problem, f"Use argmax, which it does not change. Or: {HOST_FIX.lower()}"
         case ops.ArgMax() if inputs[0][0] > 15:
-            yield "error", "argmax-channels", f"ArgMax over {inputs[0][0]} channels; EVE allows 15, the DSP 6", _CUT
+            yield "error", "argmax-channels", f"ArgMax over {inputs[0][0]} channels; EVE allows 15, the DSP 6", HOST_FIX
         case ops.ArgMax() if inputs[0][0] > 6:
             problem = f"ArgMax over {inputs[0][0]} channels runs on EVE, but the DSP allows 6"
             yield "warning", "argmax-channels", problem, "Keep this layer in an EVE group"

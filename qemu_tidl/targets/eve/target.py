@@ -67,6 +67,21 @@ class Eve(Target):
     def drops_dead_channels(self) -> bool:
         return self.quantizer == "tuned"
 
+    def usable_peaks(self, op: ops.Op) -> Span:
+        """From the largest and the smallest Q that TI's files show."""
+        return (0.125, 1024.0) if self.quantizer == "tuned" else super().usable_peaks(op)
+
+    def rounds_like(self, other: Target) -> bool:
+        return isinstance(other, Eve) and replace(other, layout=self.layout) == self
+
+    def lacks(self, operation: str, description: str) -> str:
+        is_absent = operation.lower().replace("_", "").partition(" ")[0] in limits.ABSENT
+        return (
+            f"the device has no {description}"
+            if is_absent
+            else f"qemu_tidl has no form of {description} for this device"
+        )
+
     def supports(self, op: ops.Op, shape: ops.Shape) -> bool:
         match op:
             case ops.Conv():
@@ -83,6 +98,10 @@ class Eve(Target):
     def needs_tail(self, op: ops.Op, has_extras: bool) -> bool:
         # No file of TI's has a Deconv2D with a bias or a ReLU. A product's Q is not its true scale.
         return (isinstance(op, ops.Deconv) and has_extras) or op == ops.Eltwise("product")
+
+    def drifts(self, layer: Layer, shape: ops.Shape) -> bool:
+        is_average = isinstance(layer.op, ops.Pooling) and layer.op.accumulates
+        return is_average and self.quantizer == "tuned" and abs(arithmetic.average_error(layer.op, shape)) > 0.01
 
     def conversions(self, op: ops.Op, inputs: Sequence[Format]) -> Sequence[Span | None]:
         """Element-wise and Concat inputs must share an element type, and a sum's gains must stay in bounds."""
