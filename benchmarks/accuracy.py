@@ -1,18 +1,19 @@
-"""Accuracy by calibration alone, on pretrained models. Every figure comes from the exported binaries.
+"""Accuracy without labels, on pretrained models. Every figure comes from the exported files.
 
-python -m benchmarks.accuracy [--ablate] [--history]
+    python -m benchmarks.accuracy [--models ...] [--targets eve:5 am68a ...] [--distill] [--budget 0.15]
 
-The photographs are the 20 of ImageNet in the `foolbox` package and, if present, those in the shared test vectors.
-Every other one calibrates; the rest evaluate.
+It needs labelled ImageNet pictures of 256x256, each named after its class's number, in a zip file. By default that is
+imagenet-sample/even_classes.zip in the shared folder. Every other picture calibrates, and the rest evaluate.
 """
 
 import argparse
+import io
 import os
-import random
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from importlib.metadata import files
+import warnings
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -23,77 +24,91 @@ from torch import Tensor, nn
 import qemu_tidl as qt
 from benchmarks import models
 
-METHODS = ("equalization", "clipping", "rounding", "bias")
-CROPS_PER_PHOTOGRAPH = 8
+BUILDERS: dict[str, Callable[..., nn.Module]] = {
+    build.__name__: build
+    for build in (models.resnet18, models.resnet50, models.mobilenet_v2, models.efficientnet_lite0)
+}
+BATCH = 16
 
 
-def photographs() -> list[Path]:
-    packaged = [Path(str(file.locate())) for file in files("foolbox") or () if file.name.startswith("imagenet_")]
-    shared = Path(os.environ.get("QEMU_TIDL_SHARED", "../shared"), "ti-vectors/images")
-    return sorted(packaged) + sorted(shared.glob("*.jpeg"))
+def read_pictures(path: Path) -> tuple[Tensor, Tensor]:
+    """The middle 224x224 of each, normalized, and their labels."""
+    with zipfile.ZipFile(path) as archive:
+        names = {int(Path(name).stem): name for name in archive.namelist() if Path(name).stem.isdecimal()}
+        pictures = [Image.open(io.BytesIO(archive.read(names[label]))).convert("RGB") for label in sorted(names)]
+    pixels = torch.from_numpy(np.array(pictures))[:, 16:240, 16:240] / 255
+    frames = (pixels - torch.tensor(models.IMAGENET_MEAN)) / torch.tensor(models.IMAGENET_STD)
+    return frames.permute(0, 3, 1, 2), torch.tensor(sorted(names))
 
 
-def crops(paths: Sequence[Path]) -> Tensor:
-    chance, frames = random.Random(0), []
-    for path in paths:
-        image = Image.open(path).convert("RGB")
-        for _ in range(CROPS_PER_PHOTOGRAPH):
-            side = min(image.size) * chance.uniform(0.55, 1)
-            left, top = (chance.uniform(0, length - side) for length in image.size)
-            frames.append(np.asarray(image.resize((224, 224), box=(left, top, left + side, top + side))))
-    pixels = torch.from_numpy(np.stack(frames)) / 255
-    return ((pixels - torch.tensor(models.IMAGENET_MEAN)) / torch.tensor(models.IMAGENET_STD)).permute(0, 3, 1, 2)
+def target_named(name: str) -> qt.targets.Target:
+    """eve, eve:BITS, eve:BITS:ti for TI's quantizer, or a SoC."""
+    device, bits, quantizer = [*name.split(":"), "", ""][:3]
+    if device != "eve":
+        return qt.targets.C7x(device)
+    return qt.targets.Eve(int(bits or 8), "ti" if quantizer == "ti" else "tuned")
 
 
-def device_logits(program: qt.Program, frames: Tensor, history: qt.History | None) -> Tensor:
+def device_logits(model: nn.Module, frames: Tensor, history: qt.History | None) -> Tensor:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=qt.TidlWarning):
+        qt.export(model, frames[:1], folder)
+        program = qt.load(folder)
     run = program.stream(history).run if history else program.run
     return torch.from_numpy(np.stack([run(program.quantize(frame)).outputs[0].real.ravel() for frame in frames]))
 
 
-def score(logits: Tensor, expected: Tensor) -> str:
-    agreement = (logits.argmax(1) == expected.argmax(1)).float().mean()
-    decibels = 10 * torch.log10(expected.var(1).sum() / (logits - expected).square().mean(1).sum())
-    return f"{agreement:4.0%} {decibels:5.1f} dB"
-
-
-def measure(name: str, model: nn.Module, options: argparse.Namespace, calibration: Tensor, evaluation: Tensor) -> None:
+def measure(name: str, options: argparse.Namespace, samples: Tensor, frames: Tensor, labels: Tensor) -> None:
+    model = BUILDERS[name](pretrained=True)
     with torch.no_grad():
-        expected = model.eval()(evaluation)
+        expected = torch.cat([model(batch) for batch in frames.split(BATCH)])
+    top = 100 * float((expected.argmax(1) == labels).float().mean())
 
-    def row(label: str, target: qt.targets.Target, methods: Sequence[str]) -> None:
-        prepared, start = qt.prepare(model, calibration[:1], target=target), time.perf_counter()
-        qt.calibrate(prepared, [calibration], methods=methods, progress=False)
+    def row(title: str, prepared: nn.Module, start: float) -> None:
         seconds = time.perf_counter() - start
-        with tempfile.TemporaryDirectory() as folder:
-            qt.export(prepared, calibration, folder)
-            program = qt.load(folder)
-        histories = [None, qt.History(20, 5, 0)] if options.history else [None]
-        scores = "   with history: ".join(score(device_logits(program, evaluation, h), expected) for h in histories)
-        print(f"{name:13} {label:32} {scores}   calibrated in {seconds:.0f} s", flush=True)
+        logits = device_logits(prepared, frames, qt.History(20, 5, 0) if options.history else None)
+        own, agreement = (100 * float((logits.argmax(1) == x).float().mean()) for x in (labels, expected.argmax(1)))
+        decibels = 10 * torch.log10(expected.var(1).sum() / (logits - expected).square().mean(1).sum())
+        cells = [
+            name,
+            title,
+            f"{top - own:.1f} of {top:.1f}",
+            f"{agreement:.1f}%",
+            f"{decibels:.1f} dB",
+            f"{seconds:.0f} s",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
-    for bits in options.bits:
-        row(f"{bits} bits, TI's rules", qt.targets.Eve(bits, quantizer="ti"), ())
-        row(f"{bits} bits, default", qt.targets.Eve(bits), METHODS)
-        if options.ablate:
-            row(f"{bits} bits, no method", qt.targets.Eve(bits), ())
-            for left_out in METHODS:
-                row(f"{bits} bits, without {left_out}", qt.targets.Eve(bits), [m for m in METHODS if m != left_out])
-    for soc in options.socs:
-        row(f"{soc}, default", qt.targets.C7x(soc=soc), METHODS)
+    for title in options.targets:
+        target, start = target_named(title), time.perf_counter()
+        if options.budget and target.offers_mixed_precision:
+            mixed = qt.choose_16bit(model, samples.split(BATCH), options.budget, target=target)
+            target, title = mixed.target, f"{title}, {mixed.macs:.0%} at 16 bits"
+        methods = {} if options.methods is None else {"methods": options.methods}
+        prepared = qt.calibrate(qt.prepare(model, samples[:1], target=target), samples.split(BATCH), **methods)
+        row(title, prepared, start)
+        if options.distill:
+            start = time.perf_counter()
+            qt.distill(prepared, samples.split(BATCH))
+            row(f"{title}, distilled", prepared, start)
 
 
 def main() -> None:
-    builders: dict[str, Callable[..., nn.Module]] = {"resnet18": models.resnet18, "mobilenet_v2": models.mobilenet_v2}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="*", choices=builders, default=list(builders))
-    parser.add_argument("--bits", nargs="*", type=int, default=[8, 10, 12])
-    parser.add_argument("--socs", nargs="*", default=[], help="C7x devices to add")
-    parser.add_argument("--ablate", action="store_true", help="leave out each method in turn")
-    parser.add_argument("--history", action="store_true", help="also run with TI's default range history")
-    options, paths = parser.parse_args(), photographs()
-    print(f"{len(paths)} photographs. Top-1 agreement with float, and the logits' signal-to-noise ratio:")
+    shared = Path(os.environ.get("QEMU_TIDL_SHARED", "../shared"))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--pictures", type=Path, default=shared / "imagenet-sample/even_classes.zip")
+    parser.add_argument("--models", nargs="+", choices=BUILDERS, default=list(BUILDERS))
+    parser.add_argument("--targets", nargs="+", default=["eve", "am68a", "tda4vm"], help=target_named.__doc__)
+    parser.add_argument("--methods", nargs="*", help="calibration's, if not all")
+    parser.add_argument("--distill", action="store_true", help="add a row after qt.distill")
+    parser.add_argument("--budget", type=float, help="the share of the MACs at 16 bits, on C7x")
+    parser.add_argument("--history", action="store_true", help="run with TI's default range history")
+    options = parser.parse_args()
+    if not options.pictures.is_file():
+        parser.error(f"{options.pictures} is missing. Give --pictures.")
+    frames, labels = read_pictures(options.pictures)
+    print("| Model | Target | Top-1 lost | Agreement | Logits | Time |\n|---|---|---|---|---|---|")
     for name in options.models:
-        measure(name, builders[name](pretrained=True), options, crops(paths[::2]), crops(paths[1::2]))
+        measure(name, options, frames[::2], frames[1::2], labels[1::2])
 
 
 if __name__ == "__main__":

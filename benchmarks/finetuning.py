@@ -1,4 +1,4 @@
-"""What fine-tuning recovers on Fashion-MNIST, against float and against torch's own QAT.
+"""What fine-tuning recovers on Fashion-MNIST, against float and against calibration alone.
 
     python -m benchmarks.finetuning
 
@@ -19,8 +19,6 @@ import torch.nn.functional as F
 from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
-from torch.ao import quantization as ao
-from torch.ao.nn.intrinsic import qat
 
 import qemu_tidl as qt
 from benchmarks.models import conv_bn_relu
@@ -30,6 +28,7 @@ FLOAT_STEPS, FLOAT_RATE = 4000, 1e-2
 TUNING_STEPS, TUNING_RATE = 1200, 2e-3
 FROZEN_SHARE = 0.3
 CALIBRATION_FRAMES = 512
+SPARSITY = 0.8
 
 Split = tuple[Tensor, Tensor]
 """Pixels as N x 1 x 28 x 28 bytes, and labels."""
@@ -89,53 +88,12 @@ def device_accuracy(model: nn.Module, test: Split) -> float:
     return 100 * float(np.mean(np.array(predictions) == test[1].numpy()))
 
 
-def calibrated(model: nn.Module, data: Split, bits: int, by_ti: bool = False) -> nn.Module:
+def calibrated(model: nn.Module, data: Split, sparsity: float) -> nn.Module:
     frames = data[0][:CALIBRATION_FRAMES] / 255
-    target = qt.targets.Eve(weight_bits=bits, quantizer="ti" if by_ti else "tuned")
-    prepared = qt.prepare(model, frames[:1], target=target, input_range=(0, 1))
-    if by_ti:
-        return qt.calibrate(prepared, frames.split(BATCH), methods=(), progress=False)
+    prepared = qt.prepare(model, frames[:1], target=qt.targets.Eve(weight_bits=4), input_range=(0, 1))
+    if sparsity:
+        qt.prune(prepared, sparsity, frames[:1])
     return qt.calibrate(prepared, frames.split(BATCH), progress=False)
-
-
-def torch_qat(model: nn.Module, data: Split, seed: int, bits: int) -> nn.Module:
-    """Set as near to the device as it goes: one asymmetric scale per weight tensor, and 8-bit activations."""
-    fused = ao.QuantWrapper(copy.deepcopy(model)).train()
-    for block in fused.module.children():
-        if isinstance(block, nn.Sequential):
-            ao.fuse_modules_qat(block, ["0", "1", "2"], inplace=True)
-    fake = ao.FusedMovingAvgObsFakeQuantize
-    fused.qconfig = ao.QConfig(  # type: ignore[assignment]
-        activation=fake.with_args(quant_min=0, quant_max=255),
-        weight=fake.with_args(quant_min=-(2 ** (bits - 1)), quant_max=2 ** (bits - 1) - 1, dtype=torch.qint8),
-    )
-
-    def freeze(model: nn.Module) -> None:
-        model.apply(ao.disable_observer).apply(qat.freeze_bn_stats)
-
-    return fine_tune(ao.prepare_qat(fused), data, seed, freeze)
-
-
-def without_fake_quantization(tuned: nn.Module) -> nn.Module:
-    """The weights that torch's QAT learned, in the float network: what a user hands to TI's import tool."""
-    model, state = depthwise_network().eval(), tuned.get_submodule("module").state_dict()
-    # Fusing moved each block's BatchNorm, its module 1, into the convolution.
-    model.load_state_dict({key: state[key.replace(".1.", ".0.bn.")] for key in model.state_dict()})
-    return model
-
-
-@torch.no_grad()
-def without_dead_channels(model: nn.Module) -> nn.Module:
-    """A repair that makes the baseline stronger.
-
-    A depthwise filter whose input never fires has a BatchNorm variance of zero. Folding that makes its weights
-    huge, and with one scale per tensor the other channels round to nothing.
-    """
-    model = copy.deepcopy(model)
-    for block in model.children():
-        if isinstance(block, nn.Sequential):
-            block.get_parameter("0.weight")[block.get_buffer("1.running_var") < 1e-8] = 0
-    return model
 
 
 def measure(data: Split, test: Split, seed: int) -> dict[str, float]:
@@ -143,15 +101,14 @@ def measure(data: Split, test: Split, seed: int) -> dict[str, float]:
     model = train(depthwise_network(), data, seed, FLOAT_STEPS, FLOAT_RATE)
     longer = fine_tune(copy.deepcopy(model), data, seed, None)
     accuracies = {"Float, trained as long as the others": simulated_accuracy(longer, test)}
-    for bits in (8, 4):
-        accuracies[f"{bits} bits, calibrated here"] = device_accuracy(calibrated(longer, data, bits), test)
-        tuned = fine_tune(calibrated(model, data, bits), data, seed, qt.freeze)
-        accuracies[f"{bits} bits, fine-tuned here"] = device_accuracy(tuned, test)
-    for repair, start in ("", model), (", dead channels zeroed", without_dead_channels(model)):
-        peer = torch_qat(start, data, seed, 4)
-        imported = calibrated(without_fake_quantization(peer), data, 4, by_ti=True)
-        accuracies[f"4 bits, torch's QAT{repair}, in its own simulation"] = simulated_accuracy(peer, test)
-        accuracies[f"4 bits, torch's QAT{repair}, then TI's rules"] = device_accuracy(imported, test)
+    for title, sparsity in ("4 bits", 0.0), (f"4 bits with {SPARSITY:.0%} zeros", SPARSITY):
+        accuracies[f"{title}, calibrated"] = device_accuracy(calibrated(longer, data, sparsity), test)
+        for how, is_frozen in ("live BatchNorm", False), ("frozen BatchNorm", True):
+            tuned = calibrated(model, data, sparsity)
+            qt.freeze(tuned, batch_norm=is_frozen, ranges=False)
+            accuracies[f"{title}, fine-tuned with {how}"] = device_accuracy(
+                fine_tune(tuned, data, seed, qt.freeze), test
+            )
     return accuracies
 
 
@@ -162,7 +119,7 @@ def main() -> None:
     options = parser.parse_args()
     if not options.data.is_dir():
         parser.error(f"{options.data} is missing. Install Debian's dataset-fashion-mnist, or give --data.")
-    warnings.filterwarnings("ignore", message=".*torch.ao.quantization is deprecated")
+    warnings.filterwarnings("ignore", category=qt.TidlWarning)
     data, test = read_split(options.data, "train"), read_split(options.data, "t10k")
     runs = [measure(data, test, seed) for seed in track(options.seeds, "Seeds", console=Console(stderr=True))]
     means = {name: float(np.mean([run[name] for run in runs])) for name in runs[0]}

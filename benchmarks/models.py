@@ -1,5 +1,7 @@
 """Float networks in plain torch, written as their authors write them. Nothing here knows about the device."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -28,19 +30,39 @@ class BasicBlock(nn.Module):
         return self.relu(out)
 
 
-class ResNet18(nn.Module):
-    def __init__(self, classes: int) -> None:
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
+        super().__init__()
+        narrow = outputs // 4
+        self.conv1, self.bn1 = nn.Conv2d(inputs, narrow, 1, bias=False), nn.BatchNorm2d(narrow)
+        self.conv2, self.bn2 = nn.Conv2d(narrow, narrow, 3, stride, 1, bias=False), nn.BatchNorm2d(narrow)
+        self.conv3, self.bn3 = nn.Conv2d(narrow, outputs, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.relu = nn.ReLU(inplace=True)
+        self.downsample = None
+        if inputs != outputs:
+            self.downsample = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.relu(self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x))))))
+        out = self.bn3(self.conv3(out))
+        out += x if self.downsample is None else self.downsample(x)
+        return self.relu(out)
+
+
+class ResNet(nn.Module):
+    def __init__(self, classes: int, block: type[BasicBlock | Bottleneck], depths: Sequence[int], width: int) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False)
         self.bn1 = nn.BatchNorm2d(64)
         self.relu = nn.ReLU(inplace=True)
         self.maxpool = nn.MaxPool2d(3, 2, 1)
-        self.layer1 = nn.Sequential(BasicBlock(64, 64), BasicBlock(64, 64))
-        self.layer2 = nn.Sequential(BasicBlock(64, 128, 2), BasicBlock(128, 128))
-        self.layer3 = nn.Sequential(BasicBlock(128, 256, 2), BasicBlock(256, 256))
-        self.layer4 = nn.Sequential(BasicBlock(256, 512, 2), BasicBlock(512, 512))
+        widths = [64, *(width << stage for stage in range(4))]
+        self.layer1, self.layer2, self.layer3, self.layer4 = (
+            nn.Sequential(block(inputs, outputs, stride), *(block(outputs, outputs) for _ in range(depth - 1)))
+            for inputs, outputs, stride, depth in zip(widths, widths[1:], (1, 2, 2, 2), depths, strict=False)
+        )
         self.avgpool = nn.AdaptiveAvgPool2d((1, 1))
-        self.fc = nn.Linear(512, classes)
+        self.fc = nn.Linear(widths[-1], classes)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.maxpool(self.relu(self.bn1(self.conv1(x))))
@@ -62,12 +84,12 @@ class Separable(nn.Module):
 
 
 class InvertedResidual(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, kernel: int) -> None:
         super().__init__()
         wide = 6 * inputs
         self.conv_pw = nn.Conv2d(inputs, wide, 1, bias=False)
         self.bn1 = nn.BatchNorm2d(wide)
-        self.conv_dw = nn.Conv2d(wide, wide, 3, stride, 1, groups=wide, bias=False)
+        self.conv_dw = nn.Conv2d(wide, wide, kernel, stride, kernel // 2, groups=wide, bias=False)
         self.bn2 = nn.BatchNorm2d(wide)
         self.conv_pwl = nn.Conv2d(wide, outputs, 1, bias=False)
         self.bn3 = nn.BatchNorm2d(outputs)
@@ -81,16 +103,18 @@ class InvertedResidual(nn.Module):
         return out + x if self.has_skip else out
 
 
-class MobileNetV2(nn.Module):
-    def __init__(self, classes: int) -> None:
+class MobileNet(nn.Module):
+    """MobileNetV2 and its kin. Each stage is its channels, its blocks, its stride and its kernel."""
+
+    def __init__(self, classes: int, stages: Sequence[tuple[int, int, int, int]]) -> None:
         super().__init__()
         self.conv_stem = nn.Conv2d(3, 32, 3, 2, 1, bias=False)
         self.bn1 = nn.BatchNorm2d(32)
         self.blocks = nn.Sequential(nn.Sequential(Separable(32, 16)))
         inputs = 16
-        for outputs, count, stride in [(24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]:
-            repeats = [InvertedResidual(outputs, outputs) for _ in range(count - 1)]
-            self.blocks.append(nn.Sequential(InvertedResidual(inputs, outputs, stride), *repeats))
+        for outputs, count, stride, kernel in stages:
+            repeats = [InvertedResidual(outputs, outputs, 1, kernel) for _ in range(count - 1)]
+            self.blocks.append(nn.Sequential(InvertedResidual(inputs, outputs, stride, kernel), *repeats))
             inputs = outputs
         self.conv_head = nn.Conv2d(inputs, 1280, 1, bias=False)
         self.bn2 = nn.BatchNorm2d(1280)
@@ -181,12 +205,26 @@ def _with_weights(model: nn.Module, repository: str) -> nn.Module:
 
 
 def resnet18(classes: int = 1000, *, pretrained: bool = False) -> nn.Module:
-    model = ResNet18(classes)
+    model = ResNet(classes, BasicBlock, (2, 2, 2, 2), 64)
     return _with_weights(model, "timm/resnet18.a1_in1k") if pretrained else model
 
 
+def resnet50(classes: int = 1000, *, pretrained: bool = False) -> nn.Module:
+    model = ResNet(classes, Bottleneck, (3, 4, 6, 3), 256)
+    return _with_weights(model, "timm/resnet50.a1_in1k") if pretrained else model
+
+
+def efficientnet_lite0(classes: int = 1000, *, pretrained: bool = False) -> nn.Module:
+    model = MobileNet(
+        classes, [(24, 2, 2, 3), (40, 2, 2, 5), (80, 3, 2, 3), (112, 3, 1, 5), (192, 4, 2, 5), (320, 1, 1, 3)]
+    )
+    return _with_weights(model, "timm/efficientnet_lite0.ra_in1k") if pretrained else model
+
+
 def mobilenet_v2(classes: int = 1000, *, pretrained: bool = False) -> nn.Module:
-    model = MobileNetV2(classes)
+    model = MobileNet(
+        classes, [(24, 2, 2, 3), (32, 3, 2, 3), (64, 4, 2, 3), (96, 3, 1, 3), (160, 3, 2, 3), (320, 1, 1, 3)]
+    )
     return _with_weights(model, "timm/mobilenetv2_100.ra_in1k") if pretrained else model
 
 

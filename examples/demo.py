@@ -18,6 +18,8 @@ from torch import Tensor, nn
 import qemu_tidl as qt
 
 SIDE, BACKGROUND, BATCH = 24, 10, 16
+SPARSITY = 0.5
+"""Without pruning, calibration leaves fine-tuning next to nothing to win back."""
 Canvases = tuple[Tensor, Tensor]
 
 
@@ -100,7 +102,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("out/demo"))
     parser.add_argument("--steps", type=int, default=1500, help="of float training; fine-tuning takes half as many")
     options = parser.parse_args()
-    try:  # four bits, since at eight this network leaves fine-tuning nothing to win back
+    try:
         target = qt.targets.Eve(weight_bits=4) if options.target == "eve" else qt.targets.C7x(soc=options.target)
     except qt.TidlError as error:
         parser.error(str(error))
@@ -115,8 +117,10 @@ def main() -> int:
     train(float_model, data, options.steps, 1e-2, "Training in float")
 
     model = qt.prepare(float_model, example, target=target, input_range=(0, 1))
+    qt.prune(model, SPARSITY, example)
     qt.calibrate(model, (data[0][:256] / 255).split(64))
     calibrated = copy.deepcopy(model)
+    qt.freeze(model, batch_norm=False, ranges=False)  # a pruned model needs new statistics
     train(model, data, options.steps // 2, 2e-3, "Fine-tuning", freeze=True)
 
     qt.export(model, example, options.out)
@@ -126,7 +130,7 @@ def main() -> int:
         program.run(program.quantize(example)).save(dump)
         comparison = qt.compare(options.out / "traces", dump)
 
-    print(f"\n{target}")
+    print(f"\n{target}, with {SPARSITY:.0%} of the weights pruned")
     for name, each in {"Float": float_model, "Calibrated": calibrated, "Fine-tuned": model}.items():
         print(f"{name + ' accuracy:':<21}{accuracy(each, test):7.2%}   training loss {loss(each, data):.4f}")
     print(f"Differing values: {differing} of {total:,}, between eval() and the binaries in {options.out}")

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from qemu_tidl.analysis.analyze import analyze
     from qemu_tidl.analysis.check import check
     from qemu_tidl.analysis.compare import compare
+    from qemu_tidl.analysis.mixing import choose_16bit
     from qemu_tidl.deploy.export import export
     from qemu_tidl.errors import TidlError, TidlWarning
     from qemu_tidl.frontends.from_onnx.reader import read_onnx
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from qemu_tidl.runtime.program import Program, load
     from qemu_tidl.targets.base import History
     from qemu_tidl.tuning.calibrate import calibrate
+    from qemu_tidl.tuning.distill import distill
     from qemu_tidl.tuning.sparsity import prune
 
 # Names resolve on first use, so that commands which need no torch do not import it.
@@ -29,9 +31,11 @@ _HOMES = {
     "Preprocessing": "runtime.pictures",
     "analyze": "analysis.analyze",
     "check": "analysis.check",
+    "choose_16bit": "analysis.mixing",
     "compare": "analysis.compare",
     "prune": "tuning.sparsity",
     "calibrate": "tuning.calibrate",
+    "distill": "tuning.distill",
     "export": "deploy.export",
     "freeze": "nn.controls",
     "load": "runtime.program",
@@ -41,8 +45,8 @@ _HOMES = {
 }
 
 __all__ = [
-    "History", "Preprocessing", "Program", "TidlError", "TidlWarning", "analyze", "calibrate", "check", "compare",
-    "export", "freeze", "load", "load_model", "nn", "prepare", "prune", "read_onnx", "targets",
+    "History", "Preprocessing", "Program", "TidlError", "TidlWarning", "analyze", "calibrate", "check", "choose_16bit",
+    "compare", "distill", "export", "freeze", "load", "load_model", "nn", "prepare", "prune", "read_onnx", "targets",
 ]  # fmt: skip
 
 

@@ -17,8 +17,8 @@ ORDER = [
     "tuning", "analysis", "deploy", "eve_tools", "reports", "cli", "__main__", "__init__",
 ]  # fmt: skip
 PUBLIC = {
-    qt: """History Preprocessing Program TidlError TidlWarning analyze calibrate check compare export freeze load
-        load_model nn prepare prune read_onnx targets""",
+    qt: """History Preprocessing Program TidlError TidlWarning analyze calibrate check choose_16bit compare distill
+        export freeze load load_model nn prepare prune read_onnx targets""",
     qt.nn: """AdaptiveAvgPool2d AdaptiveMaxPool2d Add AddReLU ArgMax AvgPool2d BatchNorm2d BnReLU2d Concat Conv2d
         ConvBn2d ConvBnReLU2d ConvReLU2d ConvTranspose2d ConvTransposeBn2d ConvTransposeBnReLU2d Crop Dropout Dropout2d
         Flatten Input LeakyReLU Linear LinearReLU MaxPool2d Maximum Multiply Output PReLU ReLU ReLU6 Slice Softmax

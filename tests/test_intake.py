@@ -92,6 +92,25 @@ def test_a_mean_and_a_scale_apply_to_whole_numbers_of_any_type(data, pixels):
     assert torch.equal(run("out", "--input", data), expected)
 
 
+def test_only_what_was_applied_is_recorded(pixels, capsys):
+    np.save("normalized.npy", (pixels - 100) / 50.0 - 1)
+    assert export("plain", "--data", "normalized.npy") == 0
+    assert command("run", "out", "--input", "pictures") == 2 and "--mean and --scale" in capsys.readouterr().err
+    assert export("plain", "--data", "floats.npy") == 0
+    assert torch.equal(run("out", "--input", "pictures"), run("out", "--input", "floats.npy"))
+    assert export("plain", "--data", "pictures") == 0
+    assert torch.equal(run("out", "--input", "pictures"), run("out", "--input", "floats.npy"))
+
+
+def test_a_checkpoint_s_range_decides_how_its_pixels_are_read(pixels, capsys):
+    for real, status in (torch.from_numpy(pixels - 100.0).float() / 50, 2), (torch.from_numpy(pixels).float(), 0):
+        model = qt.calibrate(qt.prepare(plain(), real), [real]).eval()
+        torch.save(model.state_dict(), "tuned.pt")
+        assert export("plain", "--checkpoint", "tuned.pt", "--data", "pictures") == status
+    assert "Give --mean and --scale" in capsys.readouterr().err
+    assert torch.equal(run("out", "--input", "pictures"), model(real))
+
+
 def test_a_scale_that_would_not_apply_is_refused(pixels, capsys):
     np.save("fractions.npy", pixels + 0.5)
     assert export("plain", "--data", "fractions.npy", "--scale", "0.02") == 2

@@ -152,7 +152,7 @@ def test_the_methods_run_on_frames_beyond_the_budget(takes_crops, monkeypatch):
     plain, whole = (
         decibels(outputs(calibrated(model, frames, **x), frames), outputs(model, frames)) for x in ({"methods": ()}, {})
     )
-    monkeypatch.setattr(selection, "_KEPT_VALUES", 2 * 16 * 128 * 160)
+    monkeypatch.setattr(selection, "KEPT_VALUES", 2 * 16 * 128 * 160)
     assert decibels(outputs(calibrated(model, frames), frames), outputs(model, frames)) > whole - 2 > plain + 6
 
 
@@ -186,6 +186,16 @@ def test_a_stray_frame_does_not_spoil_calibration(part, target):
         prepared = calibrated(model, spoilt, target)
     clean = calibrated(model, torch.cat([frames[:5], frames[6:]]), target)
     assert torch.equal(outputs(prepared, frames), outputs(clean, frames))
+
+
+def test_several_strays_are_left_out_and_bright_frames_are_not():
+    model, frames = uneven_network(), torch.rand(40, 3, 8, 8)
+    clean, bright = calibrated(model, frames[4:]), 5 * frames[:4]
+    with pytest.warns(qt.TidlWarning, match="left out 4 of 40"):
+        prepared = calibrated(model, torch.cat([255 * frames[:4], frames[4:]]))
+    assert torch.equal(outputs(prepared, frames), outputs(clean, frames))
+    prepared, expected = calibrated(model, torch.cat([bright, frames[4:]])), outputs(model, bright)
+    assert decibels(outputs(prepared, bright), expected) > decibels(outputs(clean, bright), expected) + 10
 
 
 def input_peak(model):

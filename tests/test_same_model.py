@@ -141,6 +141,8 @@ def test_a_new_head_trains_without_the_old_one_s_calibration():
     [
         (lambda m, x: x * m.factor, lambda m: setattr(m, "factor", -1.0)),
         (lambda m, x: x * m.config.factor, lambda m: setattr(m.config, "factor", -1.0)),
+        (lambda m, x: x * m.config.head["factor"], lambda m: m.config.head.update(factor=-1.0)),
+        (lambda m, x: x * (m.plain * 2), lambda m: m.plain.neg_()),
         (lambda m, x: x * m.factors[0], lambda m: m.factors.reverse()),
         (lambda m, x: m.same(x), lambda m: setattr(m.same, "forward", torch.neg)),
         (lambda m, x: x * m.gain.item(), lambda m: m.gain.data.neg_()),
@@ -148,8 +150,13 @@ def test_a_new_head_trains_without_the_old_one_s_calibration():
     ],
 )
 def test_a_setting_that_the_code_reads_takes_effect(body, change, data):
-    settings = {"factor": 1.0, "config": SimpleNamespace(factor=1.0), "factors": [1.0, -1.0], "same": nn.Identity()}
-    model = Model(body, gain=nn.Parameter(torch.ones(())), **settings).eval()
+    settings = {
+        "factor": 1.0,
+        "config": SimpleNamespace(factor=1.0, head={"factor": 1.0}),
+        "factors": [1.0, -1.0],
+        "same": nn.Identity(),
+    }
+    model = Model(body, gain=nn.Parameter(torch.ones(())), plain=torch.ones(1), **settings).eval()
     prepared = calibrated(model, data)
     before = prepared(data)
     change(prepared)
@@ -407,3 +414,100 @@ def test_a_module_may_have_any_name(name, data, target, tmp_path):
     assert_close(prepared(data), model(data))
     assert qt.export(prepared, data, tmp_path).values_checked
     assert qt.load(tmp_path).run(torch.zeros(3, 16, 16))[name].values.shape == (8, 16, 16)
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def test_a_custom_backward_pass_runs_on_the_host_and_is_refused_on_the_device(data):
+    model = Model(lambda m, x: m.conv(m.reverse(x)), conv=conv(1), reverse=Function(Reversal.apply))
+    with pytest.raises(qt.TidlError, match=r"reverse.*autograd\.Function"):
+        qt.prepare(model, data)
+    prepared = calibrated(model, data, cut_after=["stem"])
+    for each in model, prepared:
+        each(data).square().sum().backward()
+    assert_close(prepared.stem.weight.grad, model.stem.weight.grad)
+
+
+def smoothed(m, x):
+    result, m.last = x if m.last is None else x + m.last / 2, x.detach()
+    return result
+
+
+def warming_up(m, x):
+    m.last = m.last + 1
+    return x * min(1, m.last / 100)
+
+
+@pytest.mark.parametrize(("body", "start"), [(smoothed, None), (warming_up, 0)])
+def test_a_state_from_call_to_call_is_refused(body, start, data):
+    with pytest.raises(qt.TidlError, match="keeps a state from call to call, in 'last'"):
+        qt.prepare(Model(body, last=start), data)
+
+
+def test_the_self_check_covers_integers_and_training(data):
+    with pytest.raises(qt.TidlError, match="computes something else"):
+        qt.prepare(Model(lambda m, x: (x if torch.is_tensor(x) else -x).argmax(1)), data)
+    prepared = calibrated(Model(lambda m, x: x * 2 if m.training and torch.is_tensor(x) else x), data)
+    with pytest.raises(qt.TidlError, match="computes something else"):
+        prepared.train()(data)
+
+
+def test_a_hook_that_asks_for_a_gradient_is_refused(data):
+    prepared = calibrated(Model(lambda m, x: m.conv(x), conv=conv(1)), data)
+    prepared.stem.register_forward_hook(lambda _, __, output: output.retain_grad())
+    with pytest.raises(qt.TidlError, match="asks for its gradient"):
+        prepared(data)
+
+
+def test_a_watching_hook_fires_beside_one_that_is_deployed(data):
+    model = Model(lambda m, x: m.conv(x), conv=conv(1)).eval()
+    model.stem.register_forward_hook(lambda _, __, output: output * 2)
+    calls = hooked(model, ["conv"])
+    prepared = calibrated(model, data)
+    calls.clear()
+    assert torch.equal(prepared(data), calls[0][2])
+
+
+def test_objects_and_containers_get_real_tensors(data):
+    def body(m, x):
+        m.context.first, m.maps["last"] = x, m.conv(x)
+        return SimpleNamespace(scores=m.maps["last"] * {16: 2, 32: 3}[x.shape[-1]])
+
+    model = Model(body, conv=conv(1), context=SimpleNamespace(), maps={}).eval()
+    prepared = calibrated(model, data)
+    assert_close(prepared(data[:3]).scores, model(data[:3]).scores)
+    assert_close(prepared.context.first, model.context.first), assert_close(prepared.maps["last"], model.maps["last"])
+
+
+def test_a_checkpoint_holds_the_layers_of_another_size(data):
+    model, larger = Model(SIZED["adaptive pool"], conv=conv(1)).eval(), torch.randn(8, 3, 32, 32)
+    model.body = lambda m, x: m.conv(F.avg_pool2d(x.relu(), 4)) if x.shape[2] > 16 else x
+    prepared, fresh = qt.calibrate(qt.prepare(model, data), [larger]), qt.prepare(model, data)
+    fresh.load_state_dict(prepared.state_dict())
+    assert torch.equal(fresh(larger), prepared(larger))
+
+
+def test_the_model_s_own_methods_and_extra_state_work(data):
+    class Headed(Model):
+        def reset_head(self, classes):
+            self.head = nn.Conv2d(8, classes, 1)
+
+        def get_extra_state(self):
+            return self.note
+
+        def set_extra_state(self, state):
+            self.note = state
+
+    prepared = qt.prepare(Headed(lambda m, x: m.head(x), head=conv(1), note="old"), data)
+    prepared.reset_head(3)
+    assert prepared(data).shape[1] == 3
+    prepared.load_state_dict(prepared.state_dict() | {"_extra_state": "new"})
+    assert prepared.state_dict()["_extra_state"] == "new"

@@ -38,8 +38,8 @@ def test_weights_are_ranked_with_batch_norm_folded_in():
     original[0].weight.data = torch.tensor([[1.0, -2.0], [3.0, 4.0]]).view(2, 2, 1, 1)
     original[1].weight.data = torch.tensor([1.0, 0.1])
     model = qt.prepare(original, frames)
-    qt.prune(model, 0.5, frames)
-    assert model.get_submodule("0").stage.keep.flatten().tolist() == [True, True, False, False]
+    qt.prune(model, 0.25, frames)
+    assert model.get_submodule("0").stage.keep.flatten().tolist() == [True, True, False, True]
 
 
 @pytest.mark.parametrize("kind", ["prepared", "drop-in"])

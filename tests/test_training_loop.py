@@ -238,6 +238,24 @@ def test_a_batch_norm_that_starts_at_zero_comes_alive(calibrated, target):
     assert fit(model, 30).branch[3].weight.abs().mean() > fit(original, 30).branch[3].weight.abs().mean() / 2
 
 
+@pytest.mark.parametrize(("gain", "calibrated"), [(1e-3, False), (1e-3, True), (1e-5, True)])
+def test_a_faint_layer_before_a_bias_learns(gain, calibrated, target):
+    original, frames = (
+        nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 3, 3, padding=1)),
+        batch()[0],
+    )
+    nn.init.constant_(original[1].weight, gain)
+    model = qt.prepare(original, frames, target=target)
+    if calibrated:
+        qt.calibrate(model, [frames], progress=False)
+    optimizer = torch.optim.Adam(model.parameters(), 2e-2)
+    for _ in range(150):
+        optimizer.zero_grad()
+        F.mse_loss(model(frames), frames).backward()
+        optimizer.step()
+    assert F.mse_loss(outputs(model, frames), frames) < 0.1 * frames.var()
+
+
 def test_a_channel_that_dies_in_training_leaves_the_others_their_levels():
     original = nn.Sequential(nn.Conv2d(3, 3, 3, groups=3, bias=False), nn.BatchNorm2d(3, momentum=0.5))
     frames = batch()[0] * torch.tensor([1, 1, 0]).view(3, 1, 1)

@@ -4,7 +4,9 @@ Everything random in a step follows from the seed and the step's number. So a ch
 state, and a resumed run repeats an unbroken one.
 """
 
+import copy
 import gc
+import itertools
 import math
 import os
 import sys
@@ -13,6 +15,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import checkpoints
 import numpy as np
@@ -31,6 +34,9 @@ import qemu_tidl as qt
 PRUNING_STEPS = 20
 PRUNING_SHARE = 0.5
 """Sparsity rises over this first share of the run."""
+FROZEN_SHARE = 0.3
+TRIAL_STEPS, TOLERATED_LOSS = 30, 1.02
+"""BatchNorm is frozen throughout if so many live steps without training raise the loss by this factor."""
 
 console = Console(markup=False, highlight=False, soft_wrap=True, quiet=os.environ.get("RANK", "0") != "0")
 
@@ -75,6 +81,10 @@ class Run:
             "the float model": checkpoints.of_model(self.teacher),
             "the training pictures": checkpoints.of_files(self.train.files, options.data),
         }
+        if options.frozen is None:  # it is measured at the start, and a resumed run keeps that
+            del self.settings["frozen"]
+        self.best: dict[str, Any] = {}
+        """The score, the title and the state of the best model so far."""
         self.earlier = checkpoints.load(self.path, self.settings, self.contents) if self.path.exists() else None
         self.model = self._prepared()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), options.lr)
@@ -119,14 +129,36 @@ class Run:
         if state := self.earlier:
             self.model.load_state_dict(state["model"])
             self.optimizer.load_state_dict(state["optimizer"])
+            self.settings["frozen"], self.best = state["settings"]["frozen"], state.get("best", {})
             console.print(f"Resuming from step {state['step']} of {self.steps}")
             return state["step"]
         self._report("Float", self.teacher)
         sample = torch.randperm(len(self.train))[: self.options.calibration_frames]
         qt.calibrate(self.model, self._plain_batches(self.train, sample), progress=self.rank == 0)
-        self._report("Calibrated", self.model)
+        loss = self._judge("Calibrated", 0)
+        if "frozen" not in self.settings:  # a pruned model needs new statistics
+            self.settings["frozen"] = FROZEN_SHARE if self.options.sparsity else self._frozen_share(loss)
         self._save(0)
         return 0
+
+    @torch.no_grad()
+    def _frozen_share(self, loss: float) -> float:
+        """Live BatchNorms forget their statistics on few or small batches, and undo the rounding of coarse weights."""
+        trial = copy.deepcopy(self.model).train()
+        qt.freeze(trial, batch_norm=False, ranges=False)
+        for frames, _ in self._batches(self.train, itertools.islice(self._training_keys(0), TRIAL_STEPS)):
+            trial(frames)
+        is_harmed = self._scores(trial)[1] > loss * TOLERATED_LOSS
+        console.print(f"BatchNorm stays {'frozen' if is_harmed else f'live until the last {FROZEN_SHARE:.0%}'}")
+        return 1.0 if is_harmed else FROZEN_SHARE
+
+    def _judge(self, title: str, step: int) -> float:
+        """Keep the model if it is the best so far, and has all the zeros that were asked for. Returns its loss."""
+        score, loss = self._report(title, self.model)
+        is_pruned = not self.options.sparsity or step > PRUNING_SHARE * self.steps
+        if is_pruned and [score, -loss] > self.best.get("score", [-1.0]):
+            self.best = {"score": [score, -loss], "title": title, "model": copy.deepcopy(self.model.state_dict())}
+        return loss
 
     def fit(self, first_step: int) -> None:
         model = self.model
@@ -137,13 +169,13 @@ class Run:
         for step, (frames, labels) in bar:
             self._follow_schedule(step)
             self.optimizer.zero_grad()
-            self._loss(model.train()(frames), frames, labels).backward()
+            self._loss(_main_scores(model.train()(frames)), frames, labels).backward()
             self.optimizer.step()
             epoch, rest = divmod(step + 1, self.epoch_steps)
+            if not rest:
+                self._judge(f"Epoch {epoch}", step + 1)
             if not rest or (step + 1) % self.options.save_every == 0:
                 self._save(step + 1)
-            if not rest:
-                self._report(f"Epoch {epoch}", self.model)
         if self.world > 1:
             dist.barrier()
 
@@ -157,7 +189,7 @@ class Run:
         options = self.options
         torch.manual_seed(hash((options.seed, step, self.rank)))
         self.optimizer.param_groups[0]["lr"] = options.lr * (1 + math.cos(math.pi * step / self.steps)) / 2
-        frozen = step >= self.steps * (1 - options.frozen)
+        frozen = step >= self.steps * (1 - self.settings["frozen"])
         qt.freeze(self.model, batch_norm=frozen, ranges=frozen)
         # Cubic: most weights go early, while the learning rate can still make up for them.
         shares = (count / PRUNING_STEPS for count in range(1, PRUNING_STEPS + 1))
@@ -174,30 +206,41 @@ class Run:
             taught = self.teacher(frames).softmax(1)
         return torch.lerp(loss, F.cross_entropy(scores, taught), self.options.distill)
 
+    def _report(self, title: str, model: nn.Module) -> tuple[float, float]:
+        score, loss = self._scores(model)
+        console.print(f"{title}: {self.task.metric_name} {score:.2%}")
+        return score, loss
+
     @torch.no_grad()
-    def _report(self, title: str, model: nn.Module) -> None:
-        """Each rank scores its share of the pictures, with the first rank's statistics."""
+    def _scores(self, model: nn.Module) -> tuple[float, float]:
+        """The task's metric and the loss. Each rank scores its share, with the first rank's statistics."""
         if self.world > 1:
             for buffer in model.buffers():
                 dist.broadcast(buffer, 0)
         counts = torch.zeros(3, self.classes, dtype=torch.long, device=self.device)
+        loss = torch.zeros((), device=self.device)
         for frames, labels in self._plain_batches(self.val, torch.arange(len(self.val))[self.rank :: self.world]):
-            known = labels != NO_LABEL
-            predicted, labels = _at_size_of(labels, model.eval()(frames)).argmax(1)[known], labels[known]
+            known, scores = labels != NO_LABEL, _at_size_of(labels, model.eval()(frames))
+            loss += F.cross_entropy(scores, labels, reduction="sum")
+            predicted, labels = scores.argmax(1)[known], labels[known]
             groups = labels[predicted == labels], predicted, labels
             counts += torch.stack([group.bincount(minlength=self.classes) for group in groups])
         if self.world > 1:
             dist.all_reduce(counts)
-        console.print(f"{title}: {self.task.metric_name} {self.task.metric(*counts):.2%}")
+            dist.all_reduce(loss)
+        return float(self.task.metric(*counts)), float(loss)
 
     def _save(self, step: int) -> None:
         # On every rank, since each then chooses its scales anew, as it would on resuming.
-        state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+        state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "best": self.best}
         if self.rank == 0:
             checkpoints.save(self.path, state | {"step": step, "settings": self.settings, "contents": self.contents})
 
     def export(self) -> None:
         if self.rank == 0:
+            if self.best:  # a finished run of the first release kept none
+                self.model.load_state_dict(self.best["model"])
+                console.print(f"The best model is '{self.best['title']}'")
             frames, _ = next(self._plain_batches(self.val, torch.arange(len(self.val))))
             options, pixels = self.options, "L" if frames.shape[1] == 1 else "RGB"
             preprocessing = {
@@ -212,6 +255,11 @@ class Run:
             for warning in result.warnings:
                 console.print(f"Warning: {warning}")
             console.print(f"Exported to {result.folder}")
+
+
+def _main_scores(result: Any) -> Tensor:
+    """In `train()`, a model may return an auxiliary head's scores behind its own."""
+    return result if isinstance(result, Tensor) else result[0]
 
 
 def _at_size_of(labels: Tensor, scores: Tensor) -> Tensor:

@@ -49,7 +49,11 @@ def parse(description: str | None) -> argparse.Namespace:
     add("--lr", real, 1e-4, "AdamW's first learning rate, which decays to zero")
     add("--distill", share, 0.5, "the share of the loss that follows the float model, not the labels")
     add("--sparsity", _within(float, 0, 0.99), 0.0, "the share of convolution weights to prune")
-    add("--frozen", share, 0.3, "the last share of the run, with BatchNorm and the ranges frozen")
+    parser.add_argument(
+        "--frozen",
+        type=share,
+        help="the last share of the run, with BatchNorm and the ranges frozen (default: measured)",
+    )
     add("--calibration-frames", count, 256, "training pictures to calibrate on")
     add("--seed", _within(int, 0, 1e9), 0, "fixes the order and the augmentation of the pictures")
     add("--save-every", count, 500, "steps between checkpoints, besides one per epoch")

@@ -212,7 +212,7 @@ def _map(mean_squares: Tensor, format: Format) -> np.ndarray:
 
 def _suggestions(meter: Meter, blame: float, target: Target) -> tuple[Suggestion, ...]:
     graph = meter.graph
-    macs = sum(map(graph.macs, graph.layers)) or 1
+    macs = graph.all_macs or 1
     candidates = [
         Suggestion(layer.name, (tally.blame - tally.clipping_blame) / blame, graph.macs(layer) / macs)
         for layer in graph.layers

@@ -50,14 +50,20 @@ class Subject:
         noise = tuple(x + torch.rand(x.shape, generator=generator).to(x) for x in self.frame)
         return replace(self, samples=iter([noise]))
 
-    def calibrated(self, **options: Any) -> tuple["Subject", int]:
-        """A copy that is calibrated on the first samples, which it still offers; and how many frames those are."""
+    def first_samples(self) -> list[tuple[Tensor, ...]]:
+        """As many as are enough to calibrate on."""
         head, frames, values = [], 0, 0
         for chunk in self.samples:
             head.append(tuple(argument.clone() for argument in chunk))  # a loader may reuse its buffer
             frames, values = frames + len(chunk[0]), values + chunk[0].numel()
             if frames >= _CALIBRATION_FRAMES or values >= _CALIBRATION_VALUES:
                 break
+        return head
+
+    def calibrated(self, **options: Any) -> tuple["Subject", int]:
+        """A copy that is calibrated on the first samples, which it still offers; and how many frames those are."""
+        head = self.first_samples()
+        frames = sum(len(chunk[0]) for chunk in head)
         model = calibrate(self.model if self.is_copy else copy.deepcopy(self.model), head, max_frames=frames, **options)
         in_float = record(model, self.frame)
         return Subject(model, self.frame, in_float, True, chain(head, self.samples)), frames

@@ -18,6 +18,12 @@ def export(
     bits: options.Bits = None,
     host: options.Host = None,
     cut_after: options.CutAfter = None,
+    distill: Annotated[
+        bool, typer.Option(help="Fit each layer to the float model on --data. It takes minutes.")
+    ] = False,
+    budget_16bit: Annotated[
+        float | None, typer.Option(min=0, max=1, help="On C7x, the share of the MACs that may run at 16 bits.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Write a model's binaries, ONNX file, golden traces and configs.
@@ -40,5 +46,7 @@ def export(
         target=options.target_of(target, bits, checkpoint),
         host=host or [],
         cut_after=cut_after or [],
+        distills=distill,
+        budget_16bit=budget_16bit,
     )
     show_json(export_summary(result)) if as_json else show_export(result)

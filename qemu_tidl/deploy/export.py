@@ -51,6 +51,8 @@ class Export:
     """Signal to noise of the device's worst output against the float model's, on the example. None without samples."""
     float_frames: int
     """On how many frames."""
+    notes: tuple[str, ...] = ()
+    """What the command did to the model first."""
 
 
 def export(
@@ -125,12 +127,12 @@ def write_folder(
     files[GOLDEN_INPUT] = b"".join(trace[data_id].values.tobytes() for data_id in network.graph.inputs)
     files["output.bin"] = trace.output_bytes()
     files |= {f"{TRACES}/{name}": content for name, content in trace.files().items()}
-    intake = intake if intake.preprocessing else Intake(_evident_preprocessing(in_float, samples))
+    intake = intake if intake.preprocessing else Intake(evident_preprocessing(in_float, samples))
     if len(in_float.entered) < len(in_float.graph.inputs):
         intake = replace(intake, shapes=[argument.shape[1:] for argument in arguments])
         if host_input := host_input_file(model, in_float, arguments):
             files[HOST_FILE] = host_input
-    decibels, frames, far = fidelity(model, samples, in_float, exact) if are_samples else (None, 0, [])
+    decibels, frames, far = fidelity(model, samples, in_float.graph) if are_samples else (None, 0, [])
     findings += [*_rescaled_ends(network), *far]
     share = in_float.provenance.host
     entries = {
@@ -152,7 +154,7 @@ def write_folder(
     )
 
 
-def _evident_preprocessing(recording: Recording, samples: Sequence[torch.Tensor]) -> Preprocessing | None:
+def evident_preprocessing(recording: Recording, samples: Sequence[torch.Tensor]) -> Preprocessing | None:
     """For a model whose one input spans pixels, as they are or over 255. Of any other, nothing is known."""
     state = recording.nodes[0].state
     if len(samples) > 1 or state.range is None:

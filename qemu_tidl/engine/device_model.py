@@ -12,7 +12,7 @@ from torch import Tensor
 from qemu_tidl.engine.deployed import deployed
 from qemu_tidl.engine.exact import ExactModel, encode
 from qemu_tidl.engine.fixed_tensor import FixedTensor, refuse_non_finite
-from qemu_tidl.engine.folding import Folding
+from qemu_tidl.engine.folding import Folding, correct_weight
 from qemu_tidl.engine.gains import misfit_gains
 from qemu_tidl.engine.node import Node
 from qemu_tidl.engine.planning import Plan, measure, plan_graph, plan_node
@@ -74,6 +74,10 @@ class DeviceModel:
         """Those of the float layers that the device's stand for; if `corrected`, those that get rounded."""
         drop_dead = self.target.drops_dead_channels
         return _parameters(nodes or self.nodes, device, equalized=True, corrected=corrected, drop_dead=drop_dead)
+
+    def correct(self, node: Node, weight: Tensor) -> None:
+        """Make this the weight that the layer rounds."""
+        correct_weight(node, weight, self.target.drops_dead_channels)
 
     def misfit_gains(self) -> str | None:
         """The first layer at which calibration's gains do not cancel. A few layers alone cannot tell."""
@@ -149,7 +153,7 @@ class DeviceModel:
         device, parameters = next(iter(inputs.values())).values.device, []
         exact = self.exact(device, {data_id: inputs[data_id].format for data_id in self._arriving})
         if torch.is_grad_enabled():
-            parameters = self.parameters(device, exact.nodes)
+            parameters = self.parameters(device, exact.nodes, corrected=True)
         values = exact.run({data_id: x.values for data_id, x in inputs.items()}, parameters=parameters)
         return self.outputs(inputs, [(values[i], exact.formats[i], True) for i in exact.graph.outputs])
 
@@ -158,7 +162,7 @@ class DeviceModel:
     def trainer(self, inputs: Inputs, compiled: bool = False) -> Trainer | None:
         """The one for the modes that the modules are in, or None if all are in `eval()`."""
         arriving = [inputs[data_id].whole for data_id in self._arriving]
-        modes = [(node.owner.training or node.state.training, node.source.is_live) for node in self.nodes]
+        modes = [(node.owner.training or node.state.training, node.is_live(self.target)) for node in self.nodes]
         if all(arriving) and not any(map(any, modes)):
             self._trainer = None
             return None

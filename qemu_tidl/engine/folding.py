@@ -4,6 +4,8 @@ A vector that is called flat here holds one value for each output channel of eac
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import torch
@@ -51,12 +53,18 @@ class Folding:
         self.output_gain = self._flat([state.output_gain for state in gained], 1.0)
         self._bias_shift = self._flat([state.bias_shift for state in shifted], NO_BIAS)
         self._shifts = [_pruned(state.weight_shift, state) for state in shifted]
+        self._own_shifts = [state.own_shift for state in shifted]
         self._biased = [bool(x.source.affines) or y.bias_shift is not None for x, y in zip(nodes, shifted, strict=True)]
         self._ones = [None if x.source.weight else x.source.own_weight(x.layer.op, device) for x in nodes]
 
     def own_weights(self) -> list[Tensor]:
         pairs = zip(self.nodes, self._ones, strict=True)
-        return [node.source.own_weight(node.layer.op, self.device) if ones is None else ones for node, ones in pairs]
+        own = [node.source.own_weight(node.layer.op, self.device) if ones is None else ones for node, ones in pairs]
+        if shifted := present(self._own_shifts):
+            sums = torch._foreach_add(picked(own, shifted), picked(self._own_shifts, shifted))
+            for index, weight in zip(shifted, sums, strict=True):
+                own[index] = weight
+        return own
 
     def fold(self, join: Join = torch.cat) -> Folded:
         """Each layer's affines by their running statistics, with its gain and its bias's correction."""
@@ -141,6 +149,32 @@ class Folding:
         if not present(parts):
             return None
         return join([self.vector(default if x is None else x, size) for x, size in zip(parts, self.sizes, strict=True)])
+
+
+def correct_weight(node: Node, weight: Tensor, drop_dead: bool) -> None:
+    """Set the layer's correction so that it folds to this weight."""
+    folding = Folding([node], weight.device, equalized=True, corrected=False, drop_dead=drop_dead)
+    (own,), factors = folding.own_weights(), folding.along_weights(folding.fold().factor)
+    (factor,) = folding.weights([torch.ones_like(own)], factors)
+    node.state.weight_shift = None
+    node.state.own_shift = (weight.view(own.shape) / factor - own).masked_fill_(factor == 0, 0).contiguous()
+
+
+def move_bias_shifts(live: Sequence[Node], device: torch.device) -> None:
+    """Into the running mean of each layer's first live BatchNorm, which takes them over. `eval()` stays the same."""
+    nodes = [
+        replace(
+            node, source=replace(node.source, affines=tuple(dropwhile(lambda x: not x.is_live, node.source.affines)))
+        )
+        for node in live
+        if node.state.bias_shift is not None
+    ]
+    if nodes:
+        folding = Folding(nodes, device, equalized=True, corrected=False, drop_dead=True)
+        shifts: list[Any] = [node.state.bias_shift for node in nodes]
+        changes = (torch.cat(shifts) / folding.fold().factor).nan_to_num_(0, 0, 0).split(folding.sizes)
+        torch._foreach_sub_([node.source.affines[0].terms().mean.data for node in nodes], changes)
+        torch._foreach_zero_(shifts)
 
 
 def present(values: Sequence[Any]) -> list[int]:

@@ -21,6 +21,11 @@ def absorbs_gains(target: Target, node: Node) -> bool:
     return is_users and node.state.range is not None and not is_bare_slope
 
 
+def takes_bias_shift(target: Target, node: Node) -> bool:
+    is_bare = isinstance(node.layer.op, ops.Deconv) and target.needs_tail(node.layer.op, has_extras=True)
+    return absorbs_gains(target, node) and not is_bare
+
+
 def passes_gains(target: Target, node: Node) -> bool:
     op = node.layer.op
     return op.passes_gains or (isinstance(op, ops.Weighted) and not absorbs_gains(target, node))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from qemu_tidl.engine.source import Source
+from qemu_tidl.engine.source import Norm, Source, is_thawed
 from qemu_tidl.engine.state import STATELESS, LayerState
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
@@ -31,6 +31,16 @@ class Node:
     """If given, what its output covers, whatever its state and inputs say."""
     placement: Placement = None
     """If None, its state's."""
+
+    def is_live(self, target: Target) -> bool:
+        """Whether its BatchNorm follows the batch.
+
+        Where weights have few levels, calibration's rounding is worth more than fresh statistics, which would move
+        every weight off its level. Such a layer is frozen unless the user says otherwise.
+        """
+        if self.state._buffers["own_shift"] is not None and target.has_coarse_weights:
+            return any(isinstance(x, Norm) and x.is_live and is_thawed(x.module) for x in self.source.affines)
+        return self.source.is_live
 
     def unit(self, own: Any, inputs: Sequence[Any]) -> Any:
         """Of its output, given its state's and those of its inputs."""

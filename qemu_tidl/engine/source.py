@@ -55,6 +55,22 @@ def is_live(norm: nn.Module) -> bool:
     return norm.training and (not own.get("frozen") or bool(own.get("is_refilling")))
 
 
+def is_thawed(norm: nn.Module) -> bool:
+    """Whether the user has asked for fresh statistics: through `freeze`, or by resetting them."""
+    return vars(norm).get("frozen") is False or bool(vars(norm).get("is_refilling"))
+
+
+def watch_resets(norm: nn.modules.batchnorm._BatchNorm) -> None:
+    vars(norm).setdefault("is_refilling", False)
+    vars(norm).setdefault("reset_running_stats", partial(_reset, norm))
+
+
+def _reset(norm: nn.modules.batchnorm._BatchNorm) -> None:
+    """As `swa_utils.update_bn` does. Frozen, the statistics would stay at zero and one."""
+    type(norm).reset_running_stats(norm)
+    vars(norm)["is_refilling"] = True
+
+
 @dataclass(frozen=True)
 class Norm:
     """A BatchNorm module, wherever in the model it is registered."""
@@ -74,6 +90,7 @@ class Norm:
                 "A BatchNorm with track_running_stats=False has no fixed scale, which the device needs. "
                 "Let it track its statistics."
             )
+        watch_resets(self.module)
 
     @property
     def is_live(self) -> bool:

@@ -17,7 +17,7 @@ CHECKPOINT_VERSION = 1
 UNSET = (1.0, -1.0)
 """A range whose ends are swapped. NaN would spoil averaging and comparing checkpoints."""
 
-ADJUSTMENTS = ("input_gain", "output_gain", "weight_shift", "bias_shift", "keep", "unit")
+ADJUSTMENTS = ("input_gain", "output_gain", "own_shift", "weight_shift", "bias_shift", "keep", "unit")
 
 
 def as_tensor(settings: Any, device: torch.device) -> Tensor:
@@ -36,7 +36,9 @@ class LayerState(nn.Module):
     clip: the share of a batch's extremes that training moves the range toward.
     version: the checkpoint's format.
     input_gain, output_gain: per-channel factors that cancel between neighbouring layers, whatever the weights.
-    weight_shift, bias_shift: small corrections of the rounding.
+    own_shift: calibration's correction of the weights, before folding, so that it follows a BatchNorm that moves.
+    weight_shift: the same after folding, as checkpoints of format 1 have it.
+    bias_shift: calibration's correction of the bias.
     keep: which weights survive pruning.
     unit: that of the output's `Format`. The gains include its inverse.
     """
@@ -45,6 +47,7 @@ class LayerState(nn.Module):
     clip: Tensor
     input_gain: Tensor | None
     output_gain: Tensor | None
+    own_shift: Tensor | None
     weight_shift: Tensor | None
     bias_shift: Tensor | None
     keep: Tensor | None
@@ -98,7 +101,7 @@ class LayerState(nn.Module):
             if self.fixed_range and self.unit is not None:
                 self.range /= self.unit
             self.clip.fill_(1)
-        self.weight_shift = self.bias_shift = None
+        self.own_shift = self.weight_shift = self.bias_shift = None
         self.revision += 1
 
     def forget_gains(self) -> None:
@@ -106,7 +109,7 @@ class LayerState(nn.Module):
 
     def fit(self, layer: Layer, upgrade: Transform | None) -> None:
         """Bring a checkpoint's corrections to the shape that the layer's weights have on this target."""
-        for name in ("weight_shift", "keep"):
+        for name in ("own_shift", "weight_shift", "keep"):
             stored = self._buffers[name]
             if stored is not None and isinstance(layer.op, ops.Weighted) and stored.shape != layer.op.weight_shape:
                 with torch.inference_mode(False), suppress(RuntimeError):

@@ -24,6 +24,7 @@ from qemu_tidl.runtime.intake import Intake
 from qemu_tidl.runtime.pictures import Preprocessing
 from qemu_tidl.targets import Eve, Target
 
+_OF_ONE_TARGET = (".own_shift", ".weight_shift", ".bias_shift", ".target")
 _NESTS = ("model", "state_dict", "model_state_dict")
 _WRAPPERS = ("module.", "_orig_mod.")  # what DistributedDataParallel and torch.compile put in front of each key
 
@@ -87,7 +88,14 @@ def load_model(
             f"{checkpoint} does not fit {name}. Use the factory, and the cuts, that it was trained with. {error}"
         ) from None
     if calibrated:
-        record(model, example).place()
+        recording = record(model, example)
+        unset = [node.layer.name for node, own in recording.states() if own.is_unset]
+        if 0 < len(unset) < len(list(recording.states())):
+            raise TidlError(
+                f"{checkpoint} has no range for layer '{unset[0]}'. Give the --host, --cut-after and --input-shape "
+                "that it was trained with."
+            )
+        recording.place()
     return Loaded(model, example, calibrated, trained_for)
 
 
@@ -98,7 +106,7 @@ def _carried_over(path: PathLike, state: dict[str, Tensor], old: Target, new: Ta
             f"{path} is for {old}, not for {new}. To carry the weights over, call "
             "float_model.load_state_dict(state, strict=False), and export that model's checkpoint with --data."
         )
-    return {key: x for key, x in state.items() if not key.endswith((".weight_shift", ".bias_shift", ".target"))}
+    return {key: x for key, x in state.items() if not key.endswith(_OF_ONE_TARGET)}
 
 
 def is_quantized(model: nn.Module) -> bool:

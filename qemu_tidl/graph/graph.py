@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from math import prod
 from typing import TypeVar
 
@@ -81,11 +82,11 @@ class Graph:
     """How many axes each tensor has in the user's model."""
     producers: dict[int, Layer] = field(init=False, compare=False, repr=False)
     consumers: dict[int, list[Layer]] = field(init=False, compare=False, repr=False)
-    _last_reads: list[set[int]] = field(init=False, compare=False, repr=False)
+    last_reads: list[set[int]] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         last_reads = last_uses([layer.inputs for layer in self.layers], self.outputs)
-        tables = {"shapes": {}, "ranks": {}, "producers": {}, "consumers": defaultdict(list), "_last_reads": last_reads}
+        tables = {"shapes": {}, "ranks": {}, "producers": {}, "consumers": defaultdict(list), "last_reads": last_reads}
         for name, table in tables.items():
             object.__setattr__(self, name, table)
         for layer in self.layers:
@@ -118,7 +119,7 @@ class Graph:
         its outputs. Without `keep_all`, a value that is no output of the graph is dropped after its last use.
         """
         values: dict[int, Value] = {}
-        for layer, item, done in zip(self.layers, items, self._last_reads, strict=True):
+        for layer, item, done in zip(self.layers, items, self.last_reads, strict=True):
             values.update(zip(layer.outputs, visit(item, [values[data_id] for data_id in layer.inputs]), strict=True))
             if not keep_all:
                 for data_id in done:
@@ -153,6 +154,10 @@ class Graph:
                 elif not isinstance(reader.op, ops.Weighted) or reader.activation is Activation.PRELU:
                     return False
         return True
+
+    @cached_property
+    def all_macs(self) -> int:
+        return sum(map(self.macs, self.layers))
 
     def macs(self, layer: Layer) -> int:
         """Multiply-accumulates per frame, without the merged activation and pool."""

@@ -1,9 +1,8 @@
 """Switches for the late part of fine-tuning."""
 
-from functools import partial
-
 from torch import nn
 
+from qemu_tidl.engine.source import watch_resets
 from qemu_tidl.engine.state import LayerState
 from qemu_tidl.nn.recording import unwrapped
 
@@ -17,10 +16,5 @@ def freeze(model: nn.Module, *, batch_norm: bool = True, ranges: bool = True) ->
         if isinstance(module, LayerState):
             module.frozen = ranges
         elif isinstance(module, nn.modules.batchnorm._BatchNorm):
-            vars(module).update(frozen=batch_norm, is_refilling=False, reset_running_stats=partial(_reset, module))
-
-
-def _reset(norm: nn.modules.batchnorm._BatchNorm) -> None:
-    """As `swa_utils.update_bn` does. Frozen, the statistics would stay at zero and one."""
-    type(norm).reset_running_stats(norm)
-    vars(norm)["is_refilling"] = True
+            vars(module).update(frozen=batch_norm, is_refilling=False)
+            watch_resets(module)

@@ -18,6 +18,8 @@ def export_summary(result: Export) -> dict[str, Any]:
 def show_export(result: Export) -> None:
     for warning in result.warnings:
         say(f"warning: {warning}", "yellow")
+    for note in result.notes:
+        say(note)
     say(f"Wrote {len(result.files)} files to {result.folder}. They are for {result.target}.")
     say(f"Read back and run, they give all {result.values_checked:,} values of the model's tensors.")
     if result.float_db is None:

@@ -101,6 +101,12 @@ def is_raw(path: Path) -> bool:
     return not is_picture(path) and path.suffix.lower() not in _ARRAY_SUFFIXES
 
 
+def holds_bytes(path: Path) -> bool:
+    """Whether it holds pixels even without a mean or a scale."""
+    with blame(path):
+        return path.suffix.lower() not in _ARRAY_SUFFIXES or any(x.dtype == np.uint8 for x in _arrays(path))
+
+
 def holds_real_values(path: Path) -> bool:
     with blame(path):
         return path.suffix.lower() in _ARRAY_SUFFIXES and any(map(_is_real, _arrays(path)))
@@ -198,11 +204,7 @@ def _reals(path: Path, shapes: Shapes, intake: Intake, single: bool = False) -> 
         frames, are_pixels = _raw(path, shapes, single=single), [True] * len(shapes)
     else:
         batches = [_as_batch(array, shape) for array, shape in zip(_arrays(path, len(shapes)), shapes, strict=True)]
-        is_stated = steps.is_stated and intake.takes_arrays
-        frames, are_pixels = (
-            _in_step(batches),
-            [x.dtype == np.uint8 or (is_stated and not _is_real(x)) for x in batches],
-        )
+        frames, are_pixels = _in_step(batches), [not _is_real(x) and intake.are_pixels(x) for x in batches]
         if intake.is_told and not any(are_pixels):
             raise TidlError(
                 "it has fractions, so it holds the model's real values, which get no mean and no scale. "

@@ -42,8 +42,14 @@ class Intake:
         if not preprocessing.real or preprocessing.square or preprocessing.middle < 1:
             return Intake(preprocessing)
         own = self.preprocessing if self.is_recorded and self.preprocessing else preprocessing
-        own = replace(own, mean=preprocessing.mean, scale=preprocessing.scale)
+        own = replace(own, mean=preprocessing.mean or own.mean, scale=preprocessing.scale or own.scale)
         return replace(self, preprocessing=own, takes_arrays=True, is_told=True)
+
+    def are_pixels(self, array: np.ndarray) -> bool:
+        """For whole numbers. Where an export took pixels, so are those of any type that only pixels would be."""
+        if array.dtype == np.uint8 or not (self.takes_arrays and self.preprocessing):
+            return array.dtype == np.uint8
+        return self.preprocessing.is_stated or (self.is_recorded and 1 < array.max() <= 255)
 
     def to_json(self) -> dict[str, Any]:
         return {

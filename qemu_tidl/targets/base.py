@@ -205,6 +205,16 @@ class Target(ABC):
         return True
 
     @property
+    def has_coarse_weights(self) -> bool:
+        """Whether they have fewer than 8 bits."""
+        return False
+
+    @property
+    def has_symmetric_weights(self) -> bool:
+        """Whether a weight's levels reach as far below zero as above, whatever its values are."""
+        return True
+
+    @property
     def merges_slope(self) -> bool:
         """Whether one layer can hold a scale and a bias per channel, and a PReLU too."""
         return True
@@ -217,6 +227,10 @@ class Target(ABC):
     def usable_peaks(self, op: ops.Op) -> Span:
         """Outside these, a tensor's largest magnitude leaves the device no scale that uses most of its levels."""
         return 0.0, math.inf
+
+    def widths(self, graph: Graph) -> dict[int, int]:
+        """The bits of each tensor."""
+        return dict.fromkeys(graph.shapes, 8)
 
     def with_16_bits(self, layers: Sequence[str]) -> "Target":
         """The same target with these layers at 16 bits too."""

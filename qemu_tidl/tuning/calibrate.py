@@ -13,17 +13,16 @@ from qemu_tidl.graph import ops
 from qemu_tidl.nn.recording import Recording, evaluating, record, unwrapped
 from qemu_tidl.progress import progress_bar
 from qemu_tidl.tuning.equalization import equalize
-from qemu_tidl.tuning.refinement import reaching_outputs, refine
-from qemu_tidl.tuning.samples import chunks
+from qemu_tidl.tuning.refinement import Refinement, reaching_outputs
+from qemu_tidl.tuning.samples import chunks, entering
 from qemu_tidl.tuning.selection import FEWEST_FRAMES
-from qemu_tidl.tuning.sensitivity import score_tensors, sensitivities
+from qemu_tidl.tuning.sensitivity import Sensitivity, few, score_tensors, sensitivities
 from qemu_tidl.tuning.survey import Survey
 from qemu_tidl.tuning.units import choose_units
 
 METHODS = ("equalization", "clipping", "rounding", "bias")
 Model = TypeVar("Model", bound=nn.Module)
 
-_SENSITIVITY_VALUES = 1 << 21
 _BYTES = ((0.0, 255.0), (-128.0, 127.0))
 _HEADROOM = 1.15  # on the scores, where saturating would hide the very class that stands out
 _TOLERATED_LOSS = 1.1  # on the samples themselves, since the gains also allow for other data
@@ -54,8 +53,7 @@ def calibrate(
     with torch.inference_mode(False), evaluating(unwrapped(model)):
         survey = Survey(model, progress_bar(chunks(model, batches, max_frames), "Measuring ranges", progress))
         frame, frames = survey.selection.frames(model, survey.strays)
-        step = -(-frames[0].numel() // _SENSITIVITY_VALUES)
-        in_float, units = _start_afresh(model, frame, [argument[::step] for argument in frames], survey)
+        in_float, units = _start_afresh(model, frame, few(frames), survey)
         if methods and len(frames[0]) < FEWEST_FRAMES:
             warn(
                 f"Calibration got {len(frames[0])} frames of one size, and its methods need {FEWEST_FRAMES}, so it "
@@ -63,15 +61,17 @@ def calibrate(
             )
         elif methods:
             with without_autocast(in_float.device):
-                exact = _equalized(in_float, survey, units) if "equalization" in methods else in_float.exact()
+                found = sensitivities(in_float)
+                exact = _equalized(in_float, survey, units, found) if "equalization" in methods else in_float.exact()
                 if set(methods) - {"equalization"}:
-                    inputs = dict(zip(exact.graph.inputs, _entering(model, frames), strict=True))
-                    refine(exact, progress_bar(exact.nodes, "Correcting layers", progress), inputs, survey, methods)
+                    inputs = entering(model, frames)
+                    refinement = Refinement(exact, found, methods, survey)
+                    refinement.run(lambda start, stop: [x[start:stop] for x in inputs], len(inputs[0]), progress)
     return model
 
 
 def _start_afresh(
-    model: nn.Module, frame: Sequence[Tensor], few: Sequence[Tensor], survey: Survey
+    model: nn.Module, frame: Sequence[Tensor], sample: Sequence[Tensor], survey: Survey
 ) -> tuple[Recording, dict[int, float]]:
     """With plain ranges, and each layer in a form that can hold its bias. `frame` has the deployed size."""
     states = [state for state in model.modules() if isinstance(state, LayerState)]
@@ -82,7 +82,7 @@ def _start_afresh(
             state.forget_gains()
             state.forget_calibration()
         record(model, frame).place()
-        in_float = record(model, few)
+        in_float = record(model, sample)
         units = _set_ranges(in_float, survey, {})
         scales = {
             x.layer.name: x.state for x in in_float.nodes if isinstance(x.layer.op, ops.Scale) and x.source.affines
@@ -98,18 +98,9 @@ def _start_afresh(
             state.as_filter = True
 
 
-def _entering(model: nn.Module, frames: Sequence[Tensor]) -> list[Tensor]:
-    """As the device gets them, behind any preprocessing on the host."""
-    first = record(model, [argument[:1] for argument in frames])
-    if len(first.entered) == len(first.graph.inputs):
-        positions = {data_id: index for index, data_id in first.entered.items()}
-        return [frames[positions[data_id]].to(first.device) for data_id in first.graph.inputs]
-    recordings = (record(model, chunk) for chunk in chunks(model, [frames]))
-    reals = [[recording.tensors[data_id].real() for data_id in recording.graph.inputs] for recording in recordings]
-    return [torch.cat(parts) for parts in zip(*reals, strict=True)]
-
-
-def _equalized(in_float: Recording, survey: Survey, units: dict[int, float]) -> Recording:
+def _equalized(
+    in_float: Recording, survey: Survey, units: dict[int, float], found: dict[str, Sensitivity]
+) -> Recording:
     exact = in_float.exact()
     if not any(node.source.weight for node in in_float.nodes):
         return exact
@@ -117,7 +108,7 @@ def _equalized(in_float: Recording, survey: Survey, units: dict[int, float]) -> 
     formulas = {x.layer.name: x.formula for x in in_float.model.exact(in_float.device).layers}
     for _, state in in_float.states():
         state.forget_gains()
-    _set_ranges(in_float, survey, equalize(in_float, formulas, units, survey, sensitivities(in_float)))
+    _set_ranges(in_float, survey, equalize(in_float, formulas, units, survey, found))
     # Its estimate knows nothing of a device's other limits, such as a small bias.
     if _score_error(exact := in_float.exact(), in_float) <= _TOLERATED_LOSS * plain_error:
         return exact

@@ -1,68 +1,137 @@
 """Walk the device's layers in order beside the float model, and correct each for the errors so far."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qemu_tidl.engine.fixed_tensor import FixedTensor
-from qemu_tidl.engine.gains import absorbs_gains
+from qemu_tidl.engine.gains import takes_bias_shift
 from qemu_tidl.engine.node import Node
 from qemu_tidl.graph import ops
 from qemu_tidl.nn.recording import Recording
+from qemu_tidl.progress import progress_bar
 from qemu_tidl.runtime.integer_layer import IntegerLayer
 from qemu_tidl.runtime.operations import activate, float_sums, merged_pool_in_float, run_in_float
+from qemu_tidl.targets.base import Parameters
 from qemu_tidl.tuning.clipping import best_share
-from qemu_tidl.tuning.rounding import is_learnable, weight_shift
-from qemu_tidl.tuning.sensitivity import score_tensors
+from qemu_tidl.tuning.rounding import Codes, Fit, is_learnable
+from qemu_tidl.tuning.selection import FEWEST_FRAMES, KEPT_VALUES
+from qemu_tidl.tuning.sensitivity import Sensitivity, score_tensors
 from qemu_tidl.tuning.survey import Survey, by_channel
 
 _CHUNK = 16  # frames
 
 
-def refine(
-    recording: Recording, nodes: Iterable[Node], inputs: dict[int, Tensor], survey: Survey, methods: Collection[str]
-) -> None:
-    """`recording` is the device's graph, `nodes` its layers in order, and `inputs` real frames by data id."""
-    model, device, target = recording.model, recording.device, recording.target
-    uses, unclipped = Counter(node.state for node in recording.nodes), reaching_outputs(recording)
+class Pair(NamedTuple):
+    """One tensor, as the float model has it and as the device does."""
 
-    def visit(node: Node, pairs: list[tuple[Tensor, FixedTensor]]) -> list[tuple[Tensor, FixedTensor]]:
-        """Each tensor is a pair: the float model's, and the device's."""
-        layer, state, first = node.layer, node.state, node.layer.outputs[0]
-        x_float, x = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    real: Tensor
+    fixed: FixedTensor
+
+
+class Refinement:
+    """`recording` is the device's graph. Clipping needs the survey that the ranges came from."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        sensitivity: Mapping[str, Sensitivity],
+        methods: Collection[str],
+        survey: Survey | None,
+    ) -> None:
+        self._recording, self._sensitivity, self._methods, self._survey = recording, sensitivity, methods, survey
+        self._uses, self._unclipped = Counter(node.state for node in recording.nodes), reaching_outputs(recording)
+        self._finished: dict[Node, tuple[Parameters, IntegerLayer]] = {}
+
+    def run(self, frames: Callable[[int, int], Sequence[Tensor]], count: int, progress: bool) -> None:
+        """`frames` gives the real inputs between two of `count` positions. Each layer gets as many as fit in memory."""
+        graph, nodes = self._recording.graph, self._recording.nodes
+        sizes = [max(prod(graph.shapes[i]) for i in (*x.inputs, *x.outputs)) for x in graph.layers]
+        fitting = [min(count, max(FEWEST_FRAMES, KEPT_VALUES // size)) for size in accumulate(sizes[::-1], max)][::-1]
+        values: dict[int, Pair] = {}
+        held = 0
+        for index in progress_bar(range(len(nodes)), "Correcting layers", progress):
+            # Late layers have few pixels to learn from, and room for more frames. Those catch up now.
+            if fitting[index] >= min(2 * held, count) > held or not held:
+                parts = [
+                    self._caught_up(index, frames(x, min(x + _CHUNK, fitting[index])))
+                    for x in range(held, fitting[index], _CHUNK)
+                ]
+                parts, held = [values] * bool(held) + parts, fitting[index]
+                values = {data_id: _joined([part.pop(data_id) for part in parts]) for data_id in list(parts[0])}
+            self._advance(index, values)
+
+    def _caught_up(self, stop: int, reals: Sequence[Tensor]) -> dict[int, Pair]:
+        """Through the layers that are finished."""
+        recording, values = self._recording, {}
+        for data_id, real in zip(recording.graph.inputs, reals, strict=True):
+            real = real.to(recording.device).float().reshape(-1, *recording.graph.shapes[data_id])
+            node = next(node for node in recording.nodes if data_id in node.layer.outputs)
+            real = node.entering(real).contiguous(memory_format=torch.channels_last)
+            bound = recording.model.integer_layer(node, [], recording.device)
+            values[data_id] = Pair(real, FixedTensor(bound([real])[0], bound.formula.output, recording.target))
+        for index in range(stop):
+            self._advance(index, values)
+        return values
+
+    def _advance(self, index: int, values: dict[int, Pair]) -> None:
+        node = self._recording.nodes[index]
+        if pairs := [values[data_id] for data_id in node.layer.inputs]:
+            reals, fixed = zip(*pairs, strict=True)
+            results = None if node in self._finished else self._correct(node, reals, fixed)
+            parameters, bound = self._finished[node]
+            results = results or run_in_float(node.layer, parameters, reals)
+            for data_id, real, integers in zip(
+                node.layer.outputs, results, bound([x.values for x in fixed]), strict=True
+            ):
+                values[data_id] = Pair(real, FixedTensor(integers, bound.formula.output, self._recording.target))
+        for data_id in self._recording.graph.last_reads[index]:
+            del values[data_id]
+
+    def _correct(self, node: Node, reals: Sequence[Tensor], x: Sequence[FixedTensor]) -> Sequence[Tensor] | None:
+        """Returns the float layer's outputs, if it needed them."""
+        model, device, target = self._recording.model, self._recording.device, self._recording.target
+        layer, state, methods, results = node.layer, node.state, self._methods, None
+        (parameters,) = model.parameters(device, [node])
 
         def as_it_stands() -> IntegerLayer:
             return model.integer_layer(node, [each.operand for each in x], device)
 
-        (parameters,) = model.parameters(device, [node])
-        if not pairs:
-            real = inputs[first].float().reshape(-1, *recording.graph.shapes[first])
-            floats: tuple[Tensor, ...] = (node.entering(real).contiguous(memory_format=torch.channels_last),)
         # A drop-in that is called twice has one state for both.
-        elif uses[state] == 1 and state.range is not None and layer.op.accumulates:
-            sums = float_sums(layer, parameters, x_float)
+        if self._uses[state] == 1 and state.range is not None and layer.op.accumulates:
+            sums = float_sums(layer, parameters, reals)
             activated = activate(layer, parameters, sums)
-            if "clipping" in methods and first not in unclipped:
-                _clip(node, activated, recording.tensors[first].format.peak, survey.spread(layer.name))
-            if "rounding" in methods and node.source.weight and is_learnable(layer.op):
-                state.weight_shift = weight_shift(layer.op, parameters.weight, as_it_stands().formula, x[0])
-            is_bare = isinstance(layer.op, ops.Deconv) and target.needs_tail(layer.op, has_extras=True)
-            if "bias" in methods and absorbs_gains(target, node) and not is_bare:
+            if "clipping" in methods and self._survey and layer.outputs[0] not in self._unclipped:
+                _clip(
+                    node,
+                    activated,
+                    self._recording.tensors[layer.outputs[0]].format.peak,
+                    self._survey.spread(layer.name),
+                )
+            state.own_shift = state.weight_shift = state.bias_shift = None
+            if "rounding" in methods and node.source.weight and is_learnable(layer.op, plain := as_it_stands().formula):
+                fit, gain = Fit(layer, parameters.weight, x[0], sums), state.output_gain
+                importance = self._sensitivity[layer.name].gain / (1 if gain is None else gain.square())
+                model.correct(node, fit.clipped(plain, importance, target.has_symmetric_weights))
+                (clipped,) = model.parameters(device, [node], corrected=True)
+                codes = Codes(clipped.weight, as_it_stands().formula, x[0].format.true_scale)
+                model.correct(node, codes.weights(fit.rounded(codes)))
+            if "bias" in methods and takes_bias_shift(target, node):
                 state.bias_shift = _bias_shift(as_it_stands(), x[0], sums if parameters.slope is None else activated)
-            floats = (merged_pool_in_float(layer, activated),)
-            del sums, activated
-        else:
-            floats = run_in_float(layer, parameters, x_float)
-        final = as_it_stands()
-        integers = final([each.values for each in x] or floats)
-        return [
-            (real, FixedTensor(values, final.formula.output, target))
-            for real, values in zip(floats, integers, strict=True)
-        ]
+            results = (merged_pool_in_float(layer, activated),)
+        self._finished[node] = parameters, as_it_stands()
+        return results
 
-    recording.graph.walk(nodes, visit, keep_all=False)
+
+def _joined(parts: Sequence[Pair]) -> Pair:
+    fixed = replace(parts[0].fixed, values=torch.cat([part.fixed.values for part in parts]))
+    return Pair(torch.cat([part.real for part in parts]), fixed)
 
 
 def reaching_outputs(recording: Recording) -> set[int]:

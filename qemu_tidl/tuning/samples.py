@@ -1,7 +1,7 @@
 """From the user's batches to the model's arguments."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.frontends.from_torch.prepared import Prepared
-from qemu_tidl.nn.recording import unwrapped
+from qemu_tidl.nn.recording import record, unwrapped
 
 _VALUES_PER_CHUNK = 1 << 20
 
@@ -49,3 +49,14 @@ def _arguments(batch: Any, count: int) -> list[Tensor]:
             "optionally followed by labels. Pick the inputs out, as in (batch['image'] for batch in loader)."
         )
     return [torch.as_tensor(part) for part in parts[:count]]
+
+
+def entering(model: nn.Module, frames: Sequence[Tensor]) -> list[Tensor]:
+    """As the device gets them, behind any preprocessing on the host."""
+    first = record(model, [argument[:1] for argument in frames])
+    if len(first.entered) == len(first.graph.inputs):
+        positions = {data_id: index for index, data_id in first.entered.items()}
+        return [frames[positions[data_id]].to(first.device) for data_id in first.graph.inputs]
+    recordings = (record(model, chunk) for chunk in chunks(model, [frames]))
+    reals = [[recording.tensors[data_id].real() for data_id in recording.graph.inputs] for recording in recordings]
+    return [torch.cat(parts) for parts in zip(*reals, strict=True)]

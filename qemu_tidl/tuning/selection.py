@@ -13,7 +13,7 @@ from qemu_tidl.nn.recording import Recording, record
 
 FEWEST_FRAMES = 4
 """Below this, the methods would fit the samples and not the data."""
-_KEPT_VALUES = 3 << 25
+KEPT_VALUES = 3 << 25
 """In the largest tensor, over all frames."""
 _ENOUGH_FRAMES = 8
 _CROPS = 32
@@ -43,7 +43,7 @@ class Selection:
             return
         largest = max(tensor.values.numel() for tensor in recording.tensors.values()) // len(numbers)
         self._kept.append(_Kept(tuple(argument.clone() for argument in chunk), numbers, largest))
-        is_over = sum(len(kept.numbers) * kept.largest for kept in self._kept) > _KEPT_VALUES
+        is_over = sum(len(kept.numbers) * kept.largest for kept in self._kept) > KEPT_VALUES
         if is_over and len(self._kept) > 1 and sum(len(kept.numbers) for kept in self._kept[::2]) >= _ENOUGH_FRAMES:
             self._kept, self._stride = self._kept[::2], 2 * self._stride
 
@@ -58,7 +58,7 @@ class Selection:
         ((size, count),) = Counter(_sizes(frame) for frame, _ in every).most_common(1)
         alike = [frame for frame, _ in every if _sizes(frame) == size]
         largest = next(largest for frame, largest in every if _sizes(frame) == size)
-        fitting = _KEPT_VALUES // largest
+        fitting = KEPT_VALUES // largest
         if fitting < min(count, _ENOUGH_FRAMES) or 2 * count < len(every):
             sources = alike if 2 * count >= len(every) else [frame for frame, _ in every]
             for crops in _crops(sources, largest):
@@ -82,13 +82,13 @@ def _crops(frames: Sequence[Frame], largest: int) -> Iterator[list[Frame]]:
     height, width = (min(frame[0].shape[axis] for frame in frames) for axis in (2, 3))
     per_pixel = largest / frames[0][0].shape[2:].numel()
     for count in (_CROPS, _ENOUGH_FRAMES):
-        share = min(1.0, sqrt(_KEPT_VALUES / (count * per_pixel * height * width)))
+        share = min(1.0, sqrt(KEPT_VALUES / (count * per_pixel * height * width)))
         # What is cut off is a multiple of the step, so that a size such as 513 stays one more than a multiple.
         rows, columns = (side - ceil(side * (1 - share) / _CROP_STEP) * _CROP_STEP for side in (height, width))
         if min(rows, columns) > 0:
             generator, crops = torch.Generator().manual_seed(0), []
             for index in range(
-                count if share < 1 else min(len(frames), int(_KEPT_VALUES / (per_pixel * rows * columns)))
+                count if share < 1 else min(len(frames), int(KEPT_VALUES / (per_pixel * rows * columns)))
             ):
                 frame = frames[
                     index * len(frames) // count if len(frames) > count and share < 1 else index % len(frames)

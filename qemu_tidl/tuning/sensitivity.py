@@ -1,16 +1,24 @@
 """How much noise in each channel of each layer matters to the model's outputs."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Layer
-from qemu_tidl.nn.recording import Recording
+from qemu_tidl.nn.recording import Recording, record
 from qemu_tidl.runtime.operations import activate, float_sums, merged_pool_in_float, run_in_float
 from qemu_tidl.targets.base import Parameters
+from qemu_tidl.tuning.samples import chunks
 from qemu_tidl.tuning.survey import by_channel
+
+_MOST_DB = 100.0
+_FEW_VALUES = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,11 @@ class Sensitivity:
     """Per output channel: the outputs' noise power that unit noise on its accumulators causes."""
     energy: Tensor
     """Per input channel: the mean square of the layer's first input."""
+
+
+def few(frames: Sequence[Tensor]) -> list[Tensor]:
+    """An even selection that is enough to find the sensitivities on."""
+    return [argument[:: -(-frames[0].numel() // _FEW_VALUES)] for argument in frames]
 
 
 def sensitivities(recording: Recording) -> dict[str, Sensitivity]:
@@ -65,3 +78,29 @@ def score_tensors(recording: Recording) -> list[int]:
         producers[data_id].inputs[0] if isinstance(producers[data_id].op, ops.Softmax | ops.ArgMax) else data_id
         for data_id in recording.graph.outputs
     ]
+
+
+@torch.no_grad()
+def decibels_by_output(model: nn.Module, frames: Sequence[Tensor]) -> dict[str, float]:
+    """Signal to noise of the device's scores against the float model's, by the name of their tensor."""
+    sums: dict[str, np.ndarray] = defaultdict(partial(np.zeros, 2))
+    for chunk in chunks(model, [frames]):
+        exact = (in_float := record(model, chunk)).exact()
+        for ours, theirs in zip(score_tensors(exact), score_tensors(in_float), strict=True):
+            actual, expected = exact.tensors[ours].real().double(), in_float.tensors[theirs].real().double()
+            sums[exact.graph.tensor_name(ours)] += (
+                float(expected.square().sum()),
+                float((actual - expected).square().sum()),
+            )
+    return {name: _decibels(*own) for name, own in sums.items()}
+
+
+def output_decibels(model: nn.Module, frames: Sequence[Tensor]) -> float:
+    """Of the worst output."""
+    return min(decibels_by_output(model, frames).values())
+
+
+def _decibels(signal: float, noise: float) -> float:
+    if not (signal and noise):
+        return -_MOST_DB if noise else _MOST_DB
+    return float(np.clip(10 * np.log10(signal / noise), -_MOST_DB, _MOST_DB))

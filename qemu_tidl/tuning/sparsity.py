@@ -66,8 +66,14 @@ def _is_inside(node: Node, name: str) -> bool:
 
 
 def _largest(weight: Tensor, kept_so_far: Tensor | None, sparsity: float) -> Tensor:
-    """What was pruned before goes first: training has since learned to do without it."""
-    magnitude = weight.abs() if kept_so_far is None else weight.abs().where(kept_so_far, -1)
+    """What was pruned before goes first: training has since learned to do without it.
+
+    Each channel's largest goes last. A channel without weights gets no gradient through, and is lost for good.
+    """
+    magnitude = weight.abs().flatten(1)
+    magnitude.scatter_add_(1, magnitude.argmax(1, keepdim=True), magnitude.max() * magnitude.amax(1, True).sign())
+    if kept_so_far is not None:
+        magnitude.masked_fill_(~kept_so_far.flatten(1), -1)
     keep = torch.ones(weight.numel(), dtype=torch.bool, device=weight.device)
     keep[magnitude.flatten().topk(round(sparsity * weight.numel()), largest=False, sorted=False).indices] = False
     if dist.is_available() and dist.is_initialized():

@@ -13,8 +13,9 @@ from qemu_tidl.nn.recording import Recording, record
 from qemu_tidl.runtime.operations import run_in_float
 from qemu_tidl.tuning.selection import Selection
 
-# A frame is a stray if its input peaks this many times higher than all but this share of the frames.
-_STRAY_FACTOR, _STRAY_SHARE = 4.0, 0.05
+# Strays are at most this share of the frames, and peak this many times higher than the others. If the rest of such a
+# frame is brighter too, as by day among frames of the night, it is a stray only from the larger factor on.
+_STRAY_SHARE, _SPIKE_FACTOR, _STRAY_FACTOR = 0.15, 4.0, 16.0
 _FEWEST_TO_TELL = 4
 
 
@@ -30,6 +31,7 @@ class Survey:
         """By layer name: some frames' numbers, and for each of them every channel's lowest and highest value."""
         self._are_whole: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self._outside: dict[str, list[float]] = defaultdict(list)
+        self._means: dict[str, list[Tensor]] = defaultdict(list)
         count = 0
         for chunk in chunks:
             recording, numbers = record(model, chunk), torch.arange(count, count + len(chunk[0]))
@@ -83,6 +85,7 @@ class Survey:
             self._seen[layer.name].append((own, ends))
             if not layer.inputs:
                 self._are_whole[layer.name].append((own, ~values.frac().flatten(1).any(1)))
+                self._means[layer.name].append(values.abs().mean((1, 2, 3)))
             if state.fixed_range:
                 self._outside[layer.name] += [share_outside(values, state.fixed_range)] * len(ends)
 
@@ -92,10 +95,12 @@ class Survey:
         for node, state in recording.states():
             if not node.layer.inputs and count >= _FEWEST_TO_TELL:
                 numbers, ends = map(torch.cat, zip(*self._seen[node.layer.name], strict=True))
-                peaks = ends.abs().amax((1, 2)).cpu()
-                usual = float(peaks.sort(descending=True).values[max(1, int(_STRAY_SHARE * len(peaks)))])
-                limit = max([_STRAY_FACTOR * usual, *map(abs, state.fixed_range or ())])
-                if usual and len(found := numbers[peaks > limit]):
+                peaks, means = ends.abs().amax((1, 2)).cpu(), torch.cat(self._means[node.layer.name]).cpu()
+                top = peaks.sort(descending=True).values[: 1 + max(1, int(_STRAY_SHARE * len(peaks)))]
+                usual = float(min(top[1:][top[:-1] > _SPIKE_FACTOR * top[1:]], default=0))
+                is_spike = (peaks > usual) & (means < 2 * means[peaks <= usual].max()) if usual else peaks < 0
+                is_beyond = peaks > max(map(abs, state.fixed_range or (0,)))
+                if usual and len(found := numbers[(is_spike | (peaks > _STRAY_FACTOR * usual)) & is_beyond]):
                     strays.append(found)
                     warn(
                         f"Calibration left out {len(found)} of {count} frames, such as number {int(found[0])}: input "

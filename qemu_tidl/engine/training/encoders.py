@@ -214,6 +214,10 @@ class FoldedEncoder(_Encoder):
             columns.append((grid.scale, gain, formula.gain, exact, then, units, per_weight, units * gain))
             self._grids.append(grid)
             self._has_bias.append(formula.bias is not None)
+        # Weights that all round to zero, beside a far larger bias, would leave the layers before them no gradient.
+        peaks = (np.maximum(-x.statistics.lowest, x.statistics.highest) for x in measured)
+        layers = enumerate(zip(self._gain_in_weight, peaks, self._grids, strict=True))
+        self._vanishing = [i for i, (in_weight, peak, grid) in layers if in_weight and (peak * grid.scale).max() < 1]
         table = self._table(columns)
         self._scales, self._weight_gains = map(self.folding.along_weights, table[:2])
         self.gains = table[2].view(-1, 1, 1).split(self.folding.sizes)
@@ -230,8 +234,10 @@ class FoldedEncoder(_Encoder):
         own, folded, codes, count = self._own, self._folded, self._weights, len(self.nodes)
         del self._own, self._folded, self._weights
         with torch.no_grad():
+            unrounded = {i: codes[i] * self._scales[i] * self._weight_gains[i] for i in self._vanishing}
             codes = self._laid_out(self._rounded_(codes, is_fresh))
             weights = torch._foreach_mul(codes, self._weight_gains) if any(self._gain_in_weight) else codes
+            weights = [unrounded.get(i, x) for i, x in enumerate(weights)]
             bias = torch.addcmul(self._exact_bias, folded.bias - self._bias_then, self._units)
         are_wanted = [any(getattr(x, "requires_grad", False) for x in node.source.state()) for node in self.nodes]
         rule = partial(self._gradients, own, folded, self._per_weight, self._per_bias, self._are_used)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from qemu_tidl.engine.fixed_tensor import FixedTensor, refuse_non_finite
-from qemu_tidl.engine.folding import Folding
+from qemu_tidl.engine.folding import Folding, move_bias_shifts
 from qemu_tidl.engine.gains import tensor_gains
 from qemu_tidl.engine.node import Node
 from qemu_tidl.engine.planning import Measured, Plan, measure, plan_graph
 from qemu_tidl.engine.readback import LaggingReadback
 from qemu_tidl.engine.snapshot import Snapshot
 from qemu_tidl.engine.state import ADJUSTMENTS
+from qemu_tidl.engine.training.dying_channels import DyingChannels
 from qemu_tidl.engine.training.encoders import FoldedEncoder, LiveEncoder
 from qemu_tidl.engine.training.held_plan import HeldPlan, Mode
 from qemu_tidl.engine.training.layers import Work, extremes_of
@@ -32,9 +33,6 @@ _MOST_STEPS = 32
 """How long a plan is held at most."""
 _DRIFT = 1.1
 """It is dropped sooner once a range has grown, or the norm of a layer's weights has changed, by this factor."""
-_FINE_ENOUGH = 254
-"""A live layer whose weights have fewer than 8 bits needs a plan in every step. Its running mean would otherwise take
-in the rounding errors of one plan, which `eval()` does not share."""
 
 
 class Step(NamedTuple):
@@ -42,6 +40,7 @@ class Step(NamedTuple):
     ranges: Tensor
     """Of the tracked layers, before this step."""
     input_extremes: list[Tensor]
+    dying: DyingChannels
 
 
 class Trainer:
@@ -56,17 +55,17 @@ class Trainer:
         tracked = [node for node in nodes if node.state.follows_batches]
         self._tracker = RangeTracker(sorted(tracked, key=lambda node: bool(node.layer.inputs)), device)
         weighted = [node for node in nodes if isinstance(node.layer.op, ops.Weighted)]
-        self._groups = {is_live: [x for x in weighted if x.source.is_live == is_live] for is_live in (True, False)}
-        for node in self._groups[True]:
-            if node.state.bias_shift is not None:  # the running mean takes that correction over
-                node.state.bias_shift.zero_()
+        self._groups = {is_live: [x for x in weighted if x.is_live(target) == is_live] for is_live in (True, False)}
+        with torch.no_grad():
+            move_bias_shifts(self._groups[True], device)
         self._mode = Mode(compiled, is_frozen=not (tracked or self._groups[True]))
         # Nothing moves in a frozen model but its parameters, and on the CPU it costs no wait to follow those exactly.
         self._always_plans = self._mode.is_frozen and device.type == "cpu"
         self._buffers = [buffer for node in nodes for buffer in node.state._buffers.values()]  # the key has their ids
         self._adjustments = [getattr(node.state, name) for node in weighted for name in ADJUSTMENTS]
         self._snapshot: Snapshot | None = None
-        self._is_coarse = False
+        # A live layer's running mean would take in the rounding errors of a held plan, which `eval()` does not share.
+        self._is_coarse = bool(self._groups[True]) and target.has_coarse_weights
         self._plan: Plan = ()
         self._given: dict[int, Format] = {}
         self._steps, self._readback, self._bounds = 0, LaggingReadback(), np.zeros((2, 0))
@@ -92,10 +91,12 @@ class Trainer:
         self._steps += 1
         dtype = torch.bfloat16 if in_autocast and self._held.fits_bfloat16 else torch.float32
         tracked = [end for node, ends in extremes.items() if node.state.follows_batches for end in ends]
-        return Step(Work(self.graph, entering, self._held.layers, encoded, self._held.numbers, dtype), ranges, tracked)
+        work = Work(self.graph, entering, self._held.layers, encoded, self._held.numbers, dtype)
+        return Step(work, ranges, tracked, DyingChannels(self._groups[True] if self._is_coarse else ()))
 
     def end(self, step: Step, outputs: list[Tensor], extremes: list[Tensor]) -> list[tuple[Tensor, Format, bool]]:
         """Each output's integers, its format, and whether they are whole."""
+        step.dying.settle()
         if self._tracker.nodes:
             with torch.no_grad(), without_autocast(self.device):
                 self._tracker.follow(step.input_extremes + extremes, self._units, step.ranges)
@@ -157,8 +158,6 @@ class Trainer:
     ) -> None:
         self._plan = plan_graph(self.target, self.graph, self.nodes, list(measured.values()), given)
         self._given, planned = given, dict(zip(self.nodes, self._plan, strict=True))
-        grids = [grid for node in self._groups[True] if (grid := planned[node].plan.grid)]
-        self._is_coarse = any(grid.high - grid.low < _FINE_ENOUGH for grid in grids)
         for encoder in self._encoders:
             encoder.hold([planned[node] for node in encoder.nodes], [measured[node] for node in encoder.nodes])
         gains = dict(zip(self._folded.nodes, self._folded.gains, strict=True)) if self._folded else {}

@@ -3,7 +3,9 @@
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import repeat
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,14 +17,19 @@ Place = tuple[dict[str, Any], str]
 
 _ABSENT = object()
 _CONTAINERS = (dict, list, set)
+_DEEPEST = 4
+_TORCH_TABLES = {*vars(nn.Module()), "_global_forward_pre_hooks", "_global_forward_hooks"}
 
 
 class Assumptions:
     """That some attributes, and some numbers that were taken out of tensors, stay as they are now."""
 
     def __init__(self, places: Iterable[Place], numbers: Sequence[Callable[[], Any]] = ()) -> None:
-        self._tables, self._names = zip(*(found for place in places for found in _with_settings(place)), strict=True)
-        self._numbers = numbers
+        self._tables, self._names = zip(*(places := list(places)), strict=True)
+        # torch's own tables are flat, and there are many of them.
+        own = (table.get(name) for table, name in places if name not in _TORCH_TABLES)
+        contents = (partial(_contents, value) for value in own if _contents(value) is not None)
+        self._numbers: list[Callable[[], Any]] = [*numbers, *contents]
         self._values = [*map(_shallow_copy, self._now())]
 
     def hold(self) -> bool:
@@ -35,11 +42,21 @@ class Assumptions:
         return [*map(dict.get, self._tables, self._names, repeat(_ABSENT)), *(number() for number in self._numbers)]
 
 
-def _with_settings(place: Place) -> list[Place]:
-    """An attribute may be an object of settings, as in `self.config.scale`."""
-    value = place[0].get(place[1])
-    is_settings = type(getattr(value, "__dict__", None)) is dict and not (callable(value) or isinstance(value, Tensor))
-    return [place, *((vars(value), name) for name in vars(value))] if is_settings else [place]
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """Of an object that only holds data, such as a model's settings."""
+    fields = getattr(value, "__dict__", None)
+    return fields if type(fields) is dict and not (callable(value) or isinstance(value, Tensor | ModuleType)) else None
+
+
+def _contents(value: Any, depth: int = _DEEPEST) -> Any:
+    """What can change within a value while it stays the same object. None if nothing can."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.tobytes() if isinstance(value, np.ndarray) else 0 if value.is_inference() else value._version
+    parts = value if isinstance(value, _CONTAINERS) else fields_of(value)
+    if parts is None or not depth:
+        return None
+    items = parts.items() if isinstance(parts, dict) else enumerate(parts)
+    return [(key, part, _contents(part, depth - 1)) for key, part in items]
 
 
 def _shallow_copy(value: Any) -> Any:
@@ -88,18 +105,29 @@ class Backup:
 
     def __init__(self, model: nn.Module) -> None:
         self._attributes = {module: dict(vars(module)) for module in model.modules()}
-        values = (value for own in self._attributes.values() for value in own.values())
-        self._contents = [(value, _shallow_copy(value)) for value in values if isinstance(value, _CONTAINERS)]
+        held = (
+            (module, name, value if isinstance(value, _CONTAINERS) else fields_of(value))
+            for module, own in self._attributes.items()
+            for name, value in own.items()
+        )
+        self._contents = {(module, name): (x, _shallow_copy(x)) for module, name, x in held if x is not None}
         self._buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not buffer.is_inference()]
 
-    def written(self) -> Iterator[tuple[nn.Module, str, Any]]:
-        """The attributes that have been set since, with their new values."""
+    def written(self) -> Iterator[tuple[nn.Module, str, Any, Any]]:
+        """The attributes that have been set since, with their old and their new values."""
         for module, before in self._attributes.items():
-            yield from ((module, name, x) for name, x in vars(module).items() if before.get(name, _ABSENT) is not x)
+            now = vars(module).items()
+            yield from ((module, name, before.get(name), x) for name, x in now if before.get(name, _ABSENT) is not x)
+
+    def filled(self) -> Iterator[tuple[nn.Module, str, Any, Any]]:
+        """The attributes within which something has changed: each container, with a copy of what it held."""
+        for (module, name), (container, before) in self._contents.items():
+            if name not in _TORCH_TABLES and not _is_same(container, before):
+                yield module, name, container, before
 
     def restore(self) -> None:
         tables = [(vars(module), before) for module, before in self._attributes.items()]
-        for container, before in [*tables, *self._contents]:
+        for container, before in [*tables, *self._contents.values()]:
             if not _is_same(container, before):
                 container.clear()
                 container.extend(before) if isinstance(container, list) else container.update(before)

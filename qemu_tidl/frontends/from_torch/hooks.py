@@ -92,13 +92,15 @@ class Watchers:
     def refuse_backward(self) -> None:
         if torch.is_grad_enabled():
             raise TidlError(
-                f"Module '{self.path}' has a backward hook, and the device's layers have no backward pass per module. "
-                "Use a forward hook that calls output.register_hook."
+                f"Module '{self.path}' has a backward hook or a hook that asks for its gradient, and the device's "
+                "layers have no backward pass per module. Take such gradients from the float model."
             )
 
     def _call(self, hook: Any, arguments: tuple[Any, ...], watched: Any) -> None:
         before = _identities(watched)
         returned = hook(self.module, *arguments)
+        if any(x._backward_hooks or x.retains_grad for x in tree_leaves(watched) if isinstance(x, Tensor)):
+            self.refuse_backward()
         if before != _identities(watched if returned is None else returned):
             raise TidlError(
                 f"A hook on module '{self.path}' changes its values, which the device would not. "

@@ -1,8 +1,8 @@
 """The module that `prepare` returns."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from copy import copy
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from qemu_tidl.engine.pruned import zero_pruned_weights
 from qemu_tidl.engine.state import LayerState
 from qemu_tidl.engine.uncompiled import uncompiled
+from qemu_tidl.errors import TidlError
 from qemu_tidl.frontends.from_torch import hooks
 from qemu_tidl.frontends.from_torch.assembly import Options
 from qemu_tidl.frontends.from_torch.assumptions import Backup
@@ -43,17 +44,35 @@ class Prepared(nn.Module):
 
     def _sort_hooks(self, example: Sequence[Tensor]) -> None:
         """Hooks that shape the result become part of the graph. Those that only watch are called in every run."""
-        repertoire, model, results = self._repertoire, self._repertoire.model, []
-        probe = next(probes(repertoire.example, len(example[0]), example))
-        for traced in (hooks.hook_ids(model), ()):
-            backup = Backup(model)
+        repertoire, model = self._repertoire, self._repertoire.model
+        probe, every = next(probes(repertoire.example, len(example[0]), example)), hooks.hook_ids(model)
+
+        def result(traced: set[int]) -> Any:
+            backup, found = Backup(model), None
             with evaluating(model), hooks.only_traced_hooks(model, traced), suppress(Exception):
-                results.append(float_result(model, probe))
+                found = float_result(model, probe)
             backup.restore()
-        if len(results) < 2 or not are_close(results[0], results[1], 0.0):
-            repertoire.traced_hooks = hooks.hook_ids(model)
-        else:
-            vars(self).update({name: copy(vars(model)[name]) for name in hooks.TABLES})
+            return found
+
+        expected = result(every)
+        if not are_close(expected, result(set()), 0.0):
+            repertoire.traced_hooks = {
+                key for key in every if not are_close(expected, result(every - {key}), 0.0)
+            } or every
+        for name in hooks.TABLES:  # the model's own are called by torch
+            if isinstance(table := vars(model)[name], dict):
+                vars(self)[name].update({key: x for key, x in table.items() if key not in repertoire.traced_hooks})
+
+    def __getattr__(self, name: str) -> Any:
+        """The float model's own methods and properties work on the prepared model."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            kind = type(vars(self)["_repertoire"].model) if "_repertoire" in vars(self) else object
+            if name.startswith("__") or not hasattr(kind, name):
+                raise
+        found = inspect.getattr_static(kind, name)
+        return found.__get__(self, kind) if hasattr(found, "__get__") else found
 
     @property
     def argument_count(self) -> int:
@@ -68,7 +87,12 @@ class Prepared(nn.Module):
 
     def __getitem__(self, index: int) -> nn.Module:
         """A prepared `Sequential` keeps its positions."""
+        if isinstance(index, slice):
+            raise TidlError("A prepared model cannot be sliced. Slice the float model, and prepare that.")
         return self.get_submodule(self._positions()[index])
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return map(self.get_submodule, self._positions())
 
     def __setitem__(self, index: int, module: nn.Module) -> None:
         self.add_module(self._positions()[index], module)
@@ -89,7 +113,8 @@ class Prepared(nn.Module):
     def _save_to_state_dict(self, *args: Any) -> None:
         if any(isinstance(state, LayerState) and state.keep is not None for state in self.modules()):
             zero_pruned_weights(self._repertoire.nodes(self))
-        super()._save_to_state_dict(*args)
+        self._repertoire.synchronize(self)
+        self._repertoire.model._save_to_state_dict(*args)  # which may have an extra state
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for path, module in self.named_modules():
@@ -101,7 +126,21 @@ class Prepared(nn.Module):
         for key in self.get_submodule(added := self._repertoire.added)._modules:
             for name in ("weight", "bias"):
                 state_dict.pop(f"{prefix}{added}.{key}.{name}", None)
+        for key in state_dict:
+            if key.startswith(prefix) and key.endswith((".stage.range", ".bare.range")):
+                self._make_room(*key.removeprefix(prefix).rsplit(".", 2)[:2])
+        if (extra := prefix + "_extra_state") in state_dict:
+            type(self._repertoire.model).set_extra_state(self, state_dict.pop(extra))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _make_room(self, path: str, name: str) -> None:
+        """For the state of a layer that runs only at another size, or with other settings."""
+        parent, _, key = path.rpartition(".")
+        if parent == self._repertoire.added and key not in (added := self.get_submodule(parent))._modules:
+            added.add_module(key, nn.Module())
+        with suppress(AttributeError):  # a key of another model's, which torch then reports
+            if name not in (home := self.get_submodule(path))._modules and not isinstance(home, LayerState):
+                home.add_module(name, LayerState(device=next(self.buffers()).device).train(self.training))
 
 
 def _after_loading(module: nn.Module, keys: Any) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from qemu_tidl.errors import TidlError
+from qemu_tidl.frontends.from_torch.assumptions import fields_of
 from qemu_tidl.nn.base import Refusal
 
 _FEW_FRAMES = 2
@@ -72,11 +73,13 @@ def float_result(model: nn.Module, arguments: Sequence[Tensor]) -> Any:
 
 
 def are_close(expected: Any, actual: Any, tolerance: float) -> bool:
+    """Of integers, such as an argmax gives, ten times that share may differ."""
     wanted, got = _tensors(expected), _tensors(actual)
     return [x.shape for x in wanted] == [x.shape for x in got] and not any(
         (before - after).norm() > tolerance * before.norm() + 1e-12
-        for before, after in zip(wanted, got, strict=True)
         if before.is_floating_point()
+        else (before != after).float().mean() > 10 * tolerance
+        for before, after in zip(wanted, got, strict=True)
     )
 
 
@@ -91,4 +94,6 @@ def refuse_other_function() -> NoReturn:
 
 
 def _tensors(result: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+    leaves = tree_leaves(result)
+    inner = (x for leaf in leaves if (fields := fields_of(leaf)) for x in tree_leaves(fields))
+    return [x for x in (*leaves, *inner) if isinstance(x, Tensor)]

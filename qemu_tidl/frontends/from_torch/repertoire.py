@@ -27,7 +27,7 @@ from qemu_tidl.frontends.from_torch.script import Script
 from qemu_tidl.frontends.from_torch.scripting import Deployment, Scripting
 from qemu_tidl.frontends.from_torch.tracing import Subject, Traced, trace
 from qemu_tidl.graph.graph import Activation
-from qemu_tidl.nn.base import DeviceModule
+from qemu_tidl.nn.base import DeviceModule, Refusal
 from qemu_tidl.nn.recording import Recording, evaluating, is_chaotic, without_tf32
 from qemu_tidl.nn.tape import taping
 from qemu_tidl.targets.base import Finding, refuse_errors
@@ -129,7 +129,7 @@ class Repertoire:
                 self._use((frames, entry.batch), entry)
                 if entry.assumptions.hold():
                     return size, entry
-            traced, _, _ = self._trace(prepared, given, arguments, check=False)
+            traced, _, _ = self._trace(prepared, given, arguments)
             entry = self._entry(prepared, size.deployment, traced, constants_of(traced))
         return self._use(next(key for key, x in self._sizes.items() if x is size), entry), entry
 
@@ -147,23 +147,29 @@ class Repertoire:
         return size
 
     def _trace(
-        self, prepared: nn.Module, given: Sequence[Signature], arguments: Sequence[Tensor], check: bool
+        self, prepared: nn.Module, given: Sequence[Signature], arguments: Sequence[Tensor]
     ) -> tuple[Traced, list[Tensor], Any]:
-        """With the arguments that it was made on and, if `check`, the float model's result on those."""
+        """With the arguments that it was made on, and the float model's result on those if that can be compared."""
         self.synchronize(prepared)
         model, failure = self.model, None
         watchers = {x: hooks.Watchers(path, x, self.traced_hooks) for path, x in model.named_modules()}
-        check &= not any(isinstance(module, DeviceModule) for module in watchers)  # which have no float result
+        has_result = not any(isinstance(module, DeviceModule) for module in watchers)  # which have none
         for trial in probes(given, self.example[0].batch, arguments):
             backup = Backup(model)
             try:
                 with hooks.only_traced_hooks(model, self.traced_hooks):
                     for module in watchers:
                         module.training &= not isinstance(module, _BatchNorm)  # which follow their mode as they run
-                    expected = float_result(model, trial) if check else None
+                    chance = Chance()
+                    expected = float_result(model, trial) if has_result else None
+                    expected = None if chance.was_used() and any(x.training for x in watchers) else expected
                     traced = trace(Subject(model, prepared, self.options.host, watchers, self.options.target), trial)
                 if not traced.fixes_batch or len(trial[0]) == given[0].batch:
+                    if expected is not None and not are_close(expected, traced.values[traced.result], 1e-3):
+                        refuse_other_function()
                     return traced, trial, expected
+            except Refusal:  # which no other arguments would mend
+                raise
             except TidlError as error:
                 failure = error
             finally:
@@ -174,10 +180,8 @@ class Repertoire:
     def _deploy(
         self, prepared: nn.Module, given: Sequence[Signature], arguments: Sequence[Tensor]
     ) -> tuple[_Size, Entry]:
-        traced, trial, expected = self._trace(prepared, given, arguments, check=True)
+        traced, trial, expected = self._trace(prepared, given, arguments)
         _check_names([*self.options.host, *self.options.cut_after], traced)
-        if expected is not None and not are_close(expected, traced.values[traced.result], 1e-3):
-            refuse_other_function()
         constants = constants_of(traced)
         assembly = Assembly(traced, constants, self.options)
         added = prepared.get_submodule(self.added)

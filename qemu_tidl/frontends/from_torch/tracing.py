@@ -20,7 +20,7 @@ from torch import Tensor, fx, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 from qemu_tidl.errors import TidlError
-from qemu_tidl.frontends.from_torch.assumptions import Backup, Chance, noting_reads
+from qemu_tidl.frontends.from_torch.assumptions import Backup, Chance, fields_of, noting_reads
 from qemu_tidl.frontends.from_torch.dependence import (
     Aliases,
     Numbers,
@@ -39,6 +39,8 @@ from qemu_tidl.nn.work import Work, WorkCounter
 from qemu_tidl.targets.base import Target
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
+
+_CUSTOM_APPLY = torch.autograd.Function.apply.__code__
 
 Scope = tuple[str, nn.Module]
 """A module and its path."""
@@ -122,9 +124,13 @@ def trace(subject: Subject, arguments: Sequence[Tensor]) -> Traced:
     try:
         with torch.enable_grad():
             graph = tracer.trace(_Root(tracer))
+    except Refusal:
+        raise
     except Exception as error:
         raise _untraceable("", error) from None
-    tracer.traced.nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+    tracer.traced.nodes = [
+        x for x in graph.nodes if x in tracer.traced.values and x.op not in ("placeholder", "output")
+    ]
     return tracer.traced
 
 
@@ -181,6 +187,16 @@ class _Packed:
     __hash__ = object.__hash__
 
 
+@dataclass(frozen=True)
+class _Instance:
+    kind: type
+
+    def __call__(self, fields: dict[str, Any]) -> Any:
+        instance = self.kind.__new__(self.kind)  # type: ignore[call-overload]
+        vars(instance).update(fields)
+        return instance
+
+
 def unchanged(x: Any) -> Any:
     return x
 
@@ -221,6 +237,9 @@ class _Proxy(fx.Proxy):
     __float__ = partialmethod(_concrete, float)
     __index__ = partialmethod(_concrete, operator.index)
 
+    def __hash__(self) -> int:
+        return id(self) if holds_tensors(self.tracer.traced.values[self.node]) else self._concrete(hash)
+
     def __iter__(self) -> Iterator[fx.Proxy]:
         return (operator.getitem(self, index) for index in range(len(self)))
 
@@ -251,6 +270,8 @@ class _Tracer(fx.Tracer):
         attributes = [x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor)]
         self._state = {storage_of(x) for x in chain(attributes, model.parameters(), model.buffers())}
         self._constants: dict[int, fx.Proxy] = {}
+        self._tensor_reads: set[tuple[nn.Module, str]] = set()
+        """The attributes that were read while they held a tensor from before this trace."""
         self._scopes: tuple[Scope, ...] = (("", model),)
         self._is_computing = False
 
@@ -260,23 +281,48 @@ class _Tracer(fx.Tracer):
         with noting_reads(self._note_read):
             result = self.model(*arguments)
         self._refuse_chance(chance)
-        for module, name, value in list(backup.written()):
-            self.traced.reads.discard((module, name))
-            if any(isinstance(x, fx.Proxy) and x.node in self.traced.from_arguments for x in tree_leaves(value)):
-                self._add_effect(partial(setattr, self._shown if module is self.model else module, name), value)
-        # fx's own `create_arg` takes a dataclass apart.
-        self._pack(
-            unchanged, tree_map(lambda x: self._as_proxy(x) if hasattr(x, "__dataclass_fields__") else x, result)
-        )
+        self._repeat_writes(backup)
+        self._pack(unchanged, tree_map(self._rebuilt, result))
 
-    def _as_proxy(self, value: Any) -> fx.Proxy:
-        node = self.create_arg(value)
-        assert isinstance(node, fx.Node)
-        return self.proxy(node)
+    def _repeat_writes(self, backup: Backup) -> None:
+        """What `forward` stores in the model's attributes, every run stores."""
+        for module, name, old, new in list(backup.written()):
+            self.traced.reads.discard((module, name))
+            is_counter = type(old) in (int, float) and type(new) in (int, float) and old != new
+            if is_counter or (self._is_from_arguments(new) and (module, name) in self._tensor_reads):
+                path = (self.submodule_paths or {})[module].partition(".")[2]
+                raise Refusal(
+                    path or "model",
+                    f"it keeps a state from call to call, in '{name}', and the device keeps none",
+                    "Pass that state in as an argument, set it from outside, or name its module in host=[...]",
+                )
+            if self._is_from_arguments(new):
+                self._add_effect(partial(setattr, self._shown if module is self.model else module, name), new)
+        for module, name, container, before in list(backup.filled()):
+            self.traced.reads.discard((module, name))
+            if isinstance(container, dict):
+                new = {key: x for key, x in container.items() if self._is_from_arguments(x)}
+                self._add_effect(container.update, new)
+            elif isinstance(container, list) and self._is_from_arguments(container):
+                grows = len(container) > len(before) and all(map(operator.is_, container, before))
+                place = slice(sys.maxsize if grows else 0, None)
+                self._add_effect(partial(container.__setitem__, place), container[len(before) * grows :])
+
+    def _is_from_arguments(self, value: Any) -> bool:
+        return any(isinstance(x, fx.Proxy) and x.node in self.traced.from_arguments for x in tree_leaves(value))
+
+    def _rebuilt(self, value: Any) -> Any:
+        """An object with tensors in its fields, such as a dataclass, is made anew in every run."""
+        fields = None if isinstance(value, fx.Proxy) else fields_of(value)
+        if not fields or not self._is_from_arguments(fields := tree_map(self._rebuilt, fields)):
+            return value
+        return self.proxy(self._pack(_Instance(type(value)), fields))
 
     def _note_read(self, module: nn.Module, name: str) -> None:
         if not self._is_computing:
             self.traced.reads.add((module, name))
+            if isinstance(object.__getattribute__(module, "__dict__").get(name), Tensor):
+                self._tensor_reads.add((module, name))
 
     def _refuse_chance(self, before: Chance) -> None:
         if before.was_used():
@@ -385,6 +431,8 @@ class _Tracer(fx.Tracer):
             traced.from_arguments.add(node)
         if not torch.is_grad_enabled():
             traced.without_gradients.add(node)
+            if any(frame.f_code is _CUSTOM_APPLY for frame, _ in traceback.walk_stack(sys._getframe())):
+                raise fx.proxy.TraceError("it has a torch.autograd.Function, whose backward pass a trace would lose")
         tensors = [x for x in map(traced.values.get, node.all_input_nodes) if isinstance(x, Tensor)]
         versions = [*map(_version, tensors)]
         self._is_computing, chance = True, Chance(torch_only=kind != "call_module")
@@ -416,8 +464,10 @@ class _Tracer(fx.Tracer):
                 return getattr(args[0], str(name))(*args[1:], **kwargs)
             case "call_function", Literal():
                 return self._literal
-            case "call_function", _Packed(function=function) if function is not unchanged:  # an effect
-                return None
+            case "call_function", _Packed(function=function) if function is not unchanged and not isinstance(
+                function, _Instance
+            ):
+                return None  # an effect
             case "call_function", function if callable(function):
                 return function(*args, **kwargs)
             case "call_module", _:

@@ -50,6 +50,11 @@ class C7x(Device, Target):
     def offers_mixed_precision(self) -> bool:
         return self.bits == 8
 
+    def widths(self, graph: Graph) -> dict[int, int]:
+        return {
+            i: role.bits for layer, role in zip(graph.layers, self.roles(graph), strict=True) for i in layer.outputs
+        }
+
     def with_16_bits(self, layers: Sequence[str]) -> "C7x":
         return replace(self, layers_16bit=(*self.layers_16bit, *layers))
 

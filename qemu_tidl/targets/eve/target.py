@@ -67,6 +67,14 @@ class Eve(Target):
     def drops_dead_channels(self) -> bool:
         return self.quantizer == "tuned"
 
+    @property
+    def has_coarse_weights(self) -> bool:
+        return self.weight_bits < 8
+
+    @property
+    def has_symmetric_weights(self) -> bool:
+        return False
+
     def usable_peaks(self, op: ops.Op) -> Span:
         """From the largest and the smallest Q that TI's files show."""
         return (0.125, 1024.0) if self.quantizer == "tuned" else super().usable_peaks(op)
