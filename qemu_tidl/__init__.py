@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from qemu_tidl.frontends.from_onnx.reader import read_onnx
     from qemu_tidl.frontends.from_torch.prepare import prepare
     from qemu_tidl.frontends.loading import load_model
+    from qemu_tidl.frontends.substitution import substitute
     from qemu_tidl.nn.controls import freeze
     from qemu_tidl.runtime.pictures import Preprocessing
     from qemu_tidl.runtime.program import Program, load
@@ -42,11 +43,13 @@ _HOMES = {
     "load_model": "frontends.loading",
     "read_onnx": "frontends.from_onnx.reader",
     "prepare": "frontends.from_torch.prepare",
+    "substitute": "frontends.substitution",
 }
 
 __all__ = [
     "History", "Preprocessing", "Program", "TidlError", "TidlWarning", "analyze", "calibrate", "check", "choose_16bit",
-    "compare", "distill", "export", "freeze", "load", "load_model", "nn", "prepare", "prune", "read_onnx", "targets",
+    "compare", "distill", "export", "freeze", "load", "load_model", "nn", "prepare", "prune", "read_onnx",
+    "substitute", "targets",
 ]  # fmt: skip
 
 

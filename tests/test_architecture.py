@@ -18,11 +18,13 @@ ORDER = [
 ]  # fmt: skip
 PUBLIC = {
     qt: """History Preprocessing Program TidlError TidlWarning analyze calibrate check choose_16bit compare distill
-        export freeze load load_model nn prepare prune read_onnx targets""",
+        export freeze load load_model nn prepare prune read_onnx substitute targets""",
     qt.nn: """AdaptiveAvgPool2d AdaptiveMaxPool2d Add AddReLU ArgMax AvgPool2d BatchNorm2d BnReLU2d Concat Conv2d
         ConvBn2d ConvBnReLU2d ConvReLU2d ConvTranspose2d ConvTransposeBn2d ConvTransposeBnReLU2d Crop Dropout Dropout2d
         Flatten Input LeakyReLU Linear LinearReLU MaxPool2d Maximum Multiply Output PReLU ReLU ReLU6 Slice Softmax
-        Upsample""",
+        Upsample
+        ChannelShuffle ELU GELU Hardsigmoid Hardswish LayerNorm MatMul Minimum Mish Permute PixelShuffle
+        PixelUnshuffle Reshape SiLU Sigmoid Tanh ZeroPad2d""",
     qt.targets: "C7x Eve Target",
 }
 

@@ -114,17 +114,23 @@ def differences(settings, specs, arrays):
                 yield f"layer {number} ({specs[number]['op']}): {field}"
 
 
+def networks_of(path):
+    """The arrays of each layer of each network."""
+    networks = [[{} for _ in specs] for specs in json.loads(path.read_text())["networks"]]
+    with np.load(path.with_suffix(".npz")) as stored:
+        for key in stored:
+            network, layer, field = key.split(".")
+            networks[int(network[1:])][int(layer[1:])][field] = stored[key]
+    return networks
+
+
 def test_c7x_reference_vectors_match_in_every_integer(shared):
     paths = sorted((shared / "c7x-vectors" / "reference_vectors").glob("*.json"))
     assert paths
     failures = []
     for path in paths:
         settings = json.loads(path.read_text())
-        networks = [[{} for _ in specs] for specs in settings["networks"]]
-        with np.load(path.with_suffix(".npz")) as stored:
-            for key in stored:
-                network, layer, field = key.split(".")
-                networks[int(network[1:])][int(layer[1:])][field] = stored[key]
+        networks = networks_of(path)
         assert networks
         for number, (specs, arrays) in enumerate(zip(settings["networks"], networks, strict=True)):
             failures += [f"{path.stem}, network {number}, {text}" for text in differences(settings, specs, arrays)]

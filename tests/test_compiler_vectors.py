@@ -5,7 +5,6 @@ import re
 from zipfile import ZipFile
 
 import numpy as np
-import onnx
 import pytest
 
 import qemu_tidl as qt
@@ -16,11 +15,6 @@ from qemu_tidl.targets.c7x.naming import layer_type
 
 pytestmark = pytest.mark.vectors
 
-EMULATED = {
-    "Add", "ArgMax", "AveragePool", "BatchNormalization", "Cast", "Clip", "Concat", "Conv", "ConvTranspose",
-    "DequantizeLinear", "Flatten", "Gemm", "GlobalAveragePool", "GlobalMaxPool", "LeakyRelu", "MatMul", "MaxPool",
-    "Mul", "PRelu", "Pad", "QuantizeLinear", "Relu", "Reshape", "Resize", "Slice", "Split", "Transpose",
-}  # fmt: skip
 # What TI's compiler takes and then computes wrongly, with the words of our refusal.
 MISCOMPUTED = {
     r"dcg2\.": "misplaces the weights of its groups",
@@ -30,6 +24,11 @@ MISCOMPUTED = {
     r"bilinear_corners": "ignores align_corners",
     r"pad_max2|pad_max3_same|same_padnode": "puts it on the wrong side",
     r"same_(dw|maxpool_)?mixed3?\.": "uneven padding",
+    r"(gelu|gelu_wide)\.q8": "doubles a GELU",
+    r"gelu_half_first\.q8": "would compute nonsense",
+    r"silu_fw1100(_inner)?\.q8": "drop the negative values",
+    r"convnext_(conv.n8|unguarded.f8)\+ortbasic": "LayerNorm over the last axis",
+    r"se(_1225_matmul|_1225_two|_1600_halved)?\.q16": "pins a scale",
     r"relu_under_signed_grid|ort_static_.*_symmetric|patch4_inner\.n8": "loses its ReLU",
 }
 OUTCOMES = {
@@ -51,8 +50,7 @@ def vectors(shared, tmp_path_factory):
 
 
 def is_emulated(case):
-    is_detector = "object_detection" in (case / "compile_options.json").read_text()
-    return not is_detector and {node.op_type for node in onnx.load(case / "model.onnx").graph.node} <= EMULATED
+    return "object_detection" not in (case / "compile_options.json").read_text()
 
 
 def opened(case):
@@ -62,12 +60,13 @@ def opened(case):
 
 
 def integer_layers(expected):
-    """By position in TI's list. A uint8 input counts only if no converter follows."""
+    """By position in TI's list. A uint8 input counts only if no converter follows, and a last softmax in float too."""
     converted = {x["inputs"][0] for x in expected["layers"] if x["type"] == "TIDL_DataConvertLayer"}
     return {
         index: x
         for index, x in enumerate(expected["layers"])
-        if x.get("dtype", "float32") != "float32" and not (x["type"] == "TIDL_DataLayer" and x["id"] in converted)
+        if (x.get("dtype", "float32") != "float32" or x["type"] == "TIDL_SoftMaxLayer")
+        and not (x["type"] == "TIDL_DataLayer" and x["id"] in converted)
     }
 
 
@@ -122,7 +121,7 @@ def assert_gets_the_verdict(case):
     if case.name == "argmax.q8":  # calibration runs, but finds no range that matters
         reason = None
     if not is_emulated(case):
-        with pytest.raises(qt.TidlError, match=r"node '|option object_detection"):
+        with pytest.raises(qt.TidlError, match="option object_detection"):
             qt.load(case, soc=expected["soc"])
         return "not emulated"
     if reason:
@@ -179,7 +178,7 @@ def test_the_built_binaries_run_to_their_traces(vectors):
         else:
             with pytest.raises(qt.TidlError, match=r"Layer '.*' cannot run: qemu_tidl does not emulate"):
                 program.run(frames[0])
-    assert len(whole) == 10
+    assert len(whole) == 13
 
 
 def test_a_built_binary_has_the_integers_that_the_stand_in_predicts(vectors):
@@ -191,7 +190,7 @@ def test_a_built_binary_has_the_integers_that_the_stand_in_predicts(vectors):
             comparison = qt.compare(qt.load(case, soc=soc), folder)
             assert comparison.match and comparison.of_parameters, folder.name
             compared += 1
-    assert compared == 10
+    assert compared == 13
 
 
 def test_the_released_compilers_files_open(vectors, shared):

@@ -27,8 +27,8 @@ def verified(files: dict[str, bytes], network: Network, recording: Recording) ->
         _check_optimized(_read(network, variant), unlabelled, trace)
     for data_id, tensor in recording.tensors.items():
         if data_id not in counterparts:
-            # The compiler may merge a crop into the next, whose values are then checked.
-            is_merged = all(isinstance(reader.op, ops.Crop) for reader in network.graph.consumers[data_id])
+            # The compiler may merge a layer that only moves values into the next, whose values are then checked.
+            is_merged = isinstance(network.graph.producers[data_id].op, ops.Move)
             if not is_merged or data_id in network.graph.outputs:
                 raise fault(f"The exported files lack layer '{network.graph.tensor_name(data_id)}'")
             continue

@@ -41,6 +41,13 @@ def deployed(
     for node in nodes:
         if isinstance(node.layer.op, ops.TrainingOnly):
             same[node.layer.outputs[0]] = same.get(node.layer.inputs[0], node.layer.inputs[0])
+    firsts: dict[object, int] = {}  # each reader asks for the layout that it needs, which may be another's too
+    for layer in (node.layer for node in nodes if isinstance(node.layer.op, ops.Reshape | ops.Transpose)):
+        first = firsts.setdefault((layer.op, same.get(layer.inputs[0], layer.inputs[0])), layer.outputs[0])
+        if first != layer.outputs[0]:
+            same = {old: first if new == layer.outputs[0] else new for old, new in same.items()} | {
+                layer.outputs[0]: first
+            }
     origins = {node.rewired(same): node for node in nodes if node.layer.outputs[0] not in same}
     outputs = list(dict.fromkeys(same.get(data_id, data_id) for data_id in outputs))
     kept = _with_flat_pools(needed(list(origins), outputs), outputs)

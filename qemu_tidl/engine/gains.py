@@ -28,7 +28,8 @@ def takes_bias_shift(target: Target, node: Node) -> bool:
 
 def passes_gains(target: Target, node: Node) -> bool:
     op = node.layer.op
-    return op.passes_gains or (isinstance(op, ops.Weighted) and not absorbs_gains(target, node))
+    only_copies = isinstance(op, ops.Weighted) and not absorbs_gains(target, node) and not node.source.affines
+    return op.passes_gains or (only_copies and not (isinstance(op, ops.Conv) and op.groups < op.in_channels))
 
 
 def width(graph: Graph, data_id: int) -> int:

@@ -124,14 +124,17 @@ class LayerState(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """A resumed run starts with a new plan. On the CPU, where runs repeat to the bit, so must a run that saves."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.range is not None and self.placement is not None:
-            destination[prefix + "placement"] = as_tensor(self.placement, self.range.device)
+        if self.placement is not None:
+            device = torch.device("cpu") if self.range is None else self.range.device
+            destination[prefix + "placement"] = as_tensor(self.placement, device)
         if self.range is not None and self.as_filter:
             destination[prefix + "as_filter"] = self.range.new_ones(())
         if self.range is not None and self.range.is_cpu:
             self.revision += 1
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        placement = state_dict.pop(prefix + "placement", None)
+        self.placement = None if placement is None else tuple(from_tensor(placement))
         if self.range is None:
             return
         if prefix + "range" not in state_dict:  # a float checkpoint: other weights need other ranges
@@ -141,8 +144,6 @@ class LayerState(nn.Module):
         version = int(state_dict.get(prefix + "version", CHECKPOINT_VERSION))
         if version > CHECKPOINT_VERSION:
             raise TidlError(f"The checkpoint has format version {version}, from a later release. Upgrade qemu_tidl.")
-        placement = state_dict.pop(prefix + "placement", None)
-        self.placement = None if placement is None else tuple(from_tensor(placement))
         self.as_filter = state_dict.pop(prefix + "as_filter", None) is not None
         for name in ADJUSTMENTS:  # torch loads only into buffers that exist
             stored = state_dict.get(prefix + name)

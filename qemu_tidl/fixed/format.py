@@ -57,7 +57,8 @@ class Format:
 
     @cached_property
     def dtype(self) -> np.dtype:
-        return np.dtype(f"<{'i' if self.signed else 'u'}{self.bits // 8}")
+        """32 bits are those of a float."""
+        return np.dtype(f"<{'f' if self.bits == 32 else 'i' if self.signed else 'u'}{self.bits // 8}")
 
     def to_real(self, values: np.ndarray) -> np.ndarray:
         return (values.astype(np.float32) - np.float32(self.zero_point)) * np.float32(self.scale)

@@ -1,6 +1,6 @@
-"""Other ways to compute a convolution or a pool, for a device that lacks the one asked for. Each keeps the function."""
+"""Other ways to compute a convolution, a pool or a transposition, for a device that lacks the one asked for. Each keeps the function."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -209,3 +209,28 @@ def _is_supported(form: Form, shape: ops.Shape, supports: Supports) -> bool:
             return False
         (shape,) = piece.op.output_shapes([shape])
     return True
+
+
+def transpositions(
+    dimensions: Sequence[int], order: Sequence[int], result: ops.Reshape, supports: Supports
+) -> list[ops.Op]:
+    """Layers that take a frame as `dimensions`, put those into `order`, and give it the shape of `result`."""
+    blocks: list[list[int]] = []  # axes that stay neighbours move as one
+    longer = [axis for axis in range(len(order)) if dimensions[axis] > 1]
+    for axis in filter(longer.__contains__, order):
+        if blocks and longer.index(axis) == longer.index(blocks[-1][-1]) + 1:
+            blocks[-1].append(axis)
+        else:
+            blocks.append([axis])
+    if len(blocks) < 2:
+        return [result]
+    lengths = tuple(prod(dimensions[axis] for axis in block) for block in sorted(blocks))
+    wanted = tuple(map(sorted(blocks).index, blocks))
+    if supports(whole := ops.Transpose(lengths, wanted, result), result.shape) or len(blocks) <= 4:
+        return [whole]
+    # Bring the first block that is out of place forward, and go on from there.
+    place = next(index for index, axis in enumerate(wanted) if axis != index)
+    first = [*range(place), wanted[place], *(axis for axis in range(place, len(wanted)) if axis != wanted[place])]
+    rest = [lengths[axis] for axis in first], [*map(first.index, wanted)]
+    moved = ops.Reshape(ops.as_shape(rest[0]))
+    return transpositions(lengths, first, moved, supports) + transpositions(*rest, result, supports)

@@ -142,6 +142,14 @@ class Graph:
         readers = self.consumers[data_id]
         return readers[0] if len(readers) == 1 and data_id not in self.outputs else None
 
+    def telling_span(self, layer: Layer) -> tuple[float, float]:
+        """The outputs that its activation lets through, and that its readers can tell apart."""
+        (low, high), readers = layer.activation.bounds, self.consumers[layer.outputs[0]]
+        spans = [reader.op.telling_span for reader in readers if isinstance(reader.op, ops.Pointwise)]
+        if not spans or len(spans) < len(readers) or layer.outputs[0] in self.outputs or not layer.inputs:
+            return low, high
+        return max(low, min(span[0] for span in spans)), min(high, max(span[1] for span in spans))
+
     def ends_in_weights(self, data_id: int) -> bool:
         """Whether every way on from this tensor does, so that a factor on it can be taken out again."""
         pending = [data_id]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from math import prod
+from math import inf, prod
 from typing import Any, Literal
 
 from qemu_tidl.errors import TidlError
@@ -220,7 +220,7 @@ class GlobalPool(Pooling):
 
 @dataclass(frozen=True)
 class Eltwise(Op):
-    kind: Literal["sum", "max", "product"]
+    kind: Literal["sum", "max", "min", "product"]
     broadcasts: bool = False
     """Whether an axis of length 1 repeats to fit the other input."""
     accumulates = True
@@ -243,17 +243,70 @@ class Eltwise(Op):
 
 @dataclass(frozen=True)
 class Pointwise(Op):
-    """A function of each single value, which a device looks up in a table. A subclass says which function."""
+    """A function of each single value, which a device looks up in a table."""
 
+    name: str
+    """In lower case, as torch or ONNX has it."""
+    alpha: float = 0.0
+    beta: float = 0.0
+    """As ONNX's attributes. A power's exponent is `alpha`."""
     has_range = True
 
-    def function(self, x: Any, library: Any) -> Any:
-        """`library` is NumPy or torch, whichever `x` belongs to."""
-        raise NotImplementedError
+    @property
+    def telling_span(self) -> tuple[float, float]:
+        """Beyond these inputs, the function moves by less than 0.003."""
+        return _TELLING_SPANS.get(self.name, (-inf, inf))
 
-    def onnx_node(self) -> tuple[str, dict[str, Any]]:
-        """The operator and its attributes."""
-        raise NotImplementedError
+    def __str__(self) -> str:
+        return f"Table {self.name}"
+
+
+_TELLING_SPANS = {
+    "sigmoid": (-6.0, 6.0), "tanh": (-3.3, 3.3), "hardsigmoid": (-3.0, 3.0), "hardswish": (-3.0, inf),
+    "silu": (-8.0, inf), "mish": (-8.0, inf), "gelu": (-3.2, inf), "elu": (-6.0, inf),
+}  # fmt: skip
+HARD_SIGMOID = Pointwise("hardsigmoid", 1 / 6, 0.5)
+
+
+@dataclass(frozen=True)
+class AxisSoftmax(Op):
+    axis: int = 1
+    """Index into the shape."""
+    transposes: bool = False
+    """Whether its output has the height and the width swapped."""
+    lanes: int = 0
+    """If given, it writes float32, and adds its terms up in so many lanes."""
+    has_range = True
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        return (shape[0], shape[2], shape[1]) if self.transposes else shape
+
+    def __str__(self) -> str:
+        return f"Softmax over {'CHW'[self.axis]}"
+
+
+@dataclass(frozen=True)
+class LayerNorm(Op):
+    """Of each row, with no weight or bias."""
+
+    epsilon: float
+    has_range = True
+
+
+@dataclass(frozen=True)
+class MatrixProduct(Op):
+    """Of two tensors, each with one matrix per channel or one for all."""
+
+    transposes: bool = False
+    """Whether it transposes the second."""
+    accumulates = True
+
+    def output_shapes(self, inputs: Sequence[Shape]) -> tuple[Shape, ...]:
+        _require(len(inputs) == 2, inputs, "two inputs")
+        (first, rows, inner), (second, *matrix) = inputs
+        fits = matrix[self.transposes] == inner and (first == second or 1 in (first, second))
+        _require(fits, inputs, "matrices that fit each other")
+        return ((max(first, second), rows, matrix[not self.transposes]),)
 
 
 @dataclass(frozen=True)
@@ -319,6 +372,61 @@ class Flatten(Move):
 
     def _output_shape(self, shape: Shape) -> Shape:
         return 1, 1, prod(shape)
+
+
+@dataclass(frozen=True)
+class Reshape(Move):
+    shape: Shape
+    rank: int = 4
+
+    def output_rank(self, input_rank: int) -> int:
+        return self.rank
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        _require(prod(shape) == prod(self.shape), [shape], f"{prod(self.shape)} values")
+        return self.shape
+
+
+@dataclass(frozen=True)
+class Transpose(Move):
+    dimensions: tuple[int, ...]
+    """What it takes its input as."""
+    order: tuple[int, ...]
+    then: Reshape | None = None
+
+    def output_rank(self, input_rank: int) -> int:
+        return self.then.rank if self.then else 4
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        _require(prod(shape) == prod(self.dimensions), [shape], shape_text(self.dimensions))
+        return self.then.shape if self.then else as_shape([self.dimensions[axis] for axis in self.order])
+
+
+@dataclass(frozen=True)
+class Part(Move):
+    """A range along one axis of the shape."""
+
+    axis: int
+    start: int
+    stop: int
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        _require(0 <= self.start < self.stop <= shape[self.axis], [shape], f"room for {self.start}:{self.stop}")
+        return as_shape([self.stop - self.start if axis == self.axis else n for axis, n in enumerate(shape)])
+
+    def __str__(self) -> str:
+        return f"Slice {'CHW'[self.axis]} {self.start}:{self.stop}"
+
+
+@dataclass(frozen=True)
+class Pad(Move):
+    """With zeros."""
+
+    borders: Borders
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        _require(min(self.borders) >= 0, [shape], "no negative padding")
+        return shape[0], shape[1] + sum(self.borders[2:]), shape[2] + sum(self.borders[:2])
 
 
 @dataclass(frozen=True)
@@ -393,68 +501,29 @@ class Constant(Op):
 
 
 @dataclass(frozen=True)
-class LeakyTable(Pointwise):
-    """A LeakyReLU that looks each output up."""
-
-    slope: float
-
-    def function(self, x: Any, library: Any) -> Any:
-        return library.where(x < 0, x * self.slope, x)
-
-    def onnx_node(self) -> tuple[str, dict[str, Any]]:
-        return "LeakyRelu", {"alpha": self.slope}
-
-
-@dataclass(frozen=True)
 class Copy(Move):
     passes_zero_point: bool = False
+    widens: bool = False
+    """From 8 bits to 16."""
 
 
 @dataclass(frozen=True)
-class Reshape(Move):
-    shape: Shape
+class ColumnExtreme(Move):
+    kind: Literal["max", "min"]
 
     def _output_shape(self, shape: Shape) -> Shape:
-        _require(prod(shape) == prod(self.shape), [shape], f"{prod(self.shape)} values")
-        return self.shape
+        return shape[0], 1, shape[2]
 
 
 @dataclass(frozen=True)
-class Transpose(Move):
-    dimensions: tuple[int, ...]
-    """Of its input."""
-    order: tuple[int, ...]
+class Spacing(Move):
+    """It puts zeros between the pixels."""
+
+    stride: int
+    offset: int
 
     def _output_shape(self, shape: Shape) -> Shape:
-        _require(shape == as_shape(self.dimensions), [shape], shape_text(self.dimensions))
-        return as_shape([self.dimensions[axis] for axis in self.order])
-
-
-@dataclass(frozen=True)
-class Part(Move):
-    """A range along one axis of the shape."""
-
-    axis: int
-    start: int
-    stop: int
-
-    def _output_shape(self, shape: Shape) -> Shape:
-        _require(0 <= self.start < self.stop <= shape[self.axis], [shape], f"room for {self.start}:{self.stop}")
-        return as_shape([self.stop - self.start if axis == self.axis else n for axis, n in enumerate(shape)])
-
-    def __str__(self) -> str:
-        return f"Slice {'CHW'[self.axis]} {self.start}:{self.stop}"
-
-
-@dataclass(frozen=True)
-class Pad(Move):
-    """With zeros."""
-
-    borders: Borders
-
-    def _output_shape(self, shape: Shape) -> Shape:
-        _require(min(self.borders) >= 0, [shape], "no negative padding")
-        return shape[0], shape[1] + sum(self.borders[2:]), shape[2] + sum(self.borders[:2])
+        return shape[0], shape[1] * self.stride, shape[2] * self.stride
 
 
 # The ops below exist only in graphs captured from a model, never on a device.

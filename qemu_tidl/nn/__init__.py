@@ -14,11 +14,13 @@ from qemu_tidl.nn.conv import (
     ConvTransposeBn2d,
     ConvTransposeBnReLU2d,
 )
-from qemu_tidl.nn.joins import Add, AddReLU, Concat, Maximum, Multiply
-from qemu_tidl.nn.linear import ArgMax, Linear, LinearReLU, Softmax
+from qemu_tidl.nn.joins import Add, AddReLU, Concat, MatMul, Maximum, Minimum, Multiply
+from qemu_tidl.nn.linear import ArgMax, LayerNorm, Linear, LinearReLU, Softmax
 from qemu_tidl.nn.pools import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d
+from qemu_tidl.nn.rearranging import ChannelShuffle, Permute, PixelShuffle, PixelUnshuffle, Reshape, ZeroPad2d
 from qemu_tidl.nn.reshaping import Crop, Dropout, Dropout2d, Flatten, Slice, Upsample
 from qemu_tidl.nn.scale import BatchNorm2d, BnReLU2d, LeakyReLU, PReLU, ReLU, ReLU6
+from qemu_tidl.nn.tables import ELU, GELU, Hardsigmoid, Hardswish, Mish, Sigmoid, SiLU, Tanh
 
 __all__ = [
     "AdaptiveAvgPool2d",
@@ -55,4 +57,21 @@ __all__ = [
     "Slice",
     "Softmax",
     "Upsample",
+    "ChannelShuffle",
+    "ELU",
+    "GELU",
+    "Hardsigmoid",
+    "Hardswish",
+    "LayerNorm",
+    "MatMul",
+    "Minimum",
+    "Mish",
+    "Permute",
+    "PixelShuffle",
+    "PixelUnshuffle",
+    "Reshape",
+    "SiLU",
+    "Sigmoid",
+    "Tanh",
+    "ZeroPad2d",
 ]

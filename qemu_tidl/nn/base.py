@@ -21,7 +21,7 @@ from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.nn.boundary import Input
 from qemu_tidl.nn.carrier import Carrier
 from qemu_tidl.nn.tape import active_tape, run_alone
-from qemu_tidl.targets.base import Target, refuse_errors
+from qemu_tidl.targets.base import Span, Target, refuse_errors
 
 
 def torch_class(kind: type) -> Any:
@@ -62,7 +62,8 @@ class DeviceModule(nn.Module):
         original = torch_class(cls)
         if original is not nn.Module:
             keyword = inspect.Parameter("target", inspect.Parameter.KEYWORD_ONLY, default=None)
-            cls.__signature__ = inspect.Signature([*inspect.signature(original).parameters.values(), keyword])
+            own = (x for x in inspect.signature(original).parameters.values() if x.kind is not x.VAR_KEYWORD)
+            cls.__signature__ = inspect.Signature([*own, keyword])
 
     def __init__(self, *args: Any, target: Target | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -154,12 +155,19 @@ class DeviceModule(nn.Module):
         return [self._add_helper("rescale", ops.Scale(outputs[0].frame_shape[0]), outputs)]
 
     def _add_helper(
-        self, role: str, op: ops.Op, inputs: Sequence[Symbol], source: Source = NO_SOURCE, gain: float = 1.0
+        self,
+        role: str,
+        op: ops.Op,
+        inputs: Sequence[Symbol],
+        source: Source = NO_SOURCE,
+        gain: float = 1.0,
+        span: Span | None = None,
+        activation: Activation = Activation.NONE,
     ) -> Symbol:
-        """A layer without a range: its output covers `gain` times what its inputs do."""
+        """A layer without a range: its output covers `span`, or else `gain` times what its inputs do."""
         state = self._helpers.get(role) or self._helpers.setdefault(role, LayerState(ranged=False).eval())
-        layer = Layer(f"{self.name}.{role}", op, activation=Activation.PRELU if source.slope else Activation.NONE)
-        return inputs[0].builder.add(Node(layer, state, source, self, gain), inputs)[0]
+        layer = Layer(f"{self.name}.{role}", op, activation=Activation.PRELU if source.slope else activation)
+        return inputs[0].builder.add(Node(layer, state, source, self, gain, span), inputs)[0]
 
     def add_form(self, form: Form, own: int, x: Symbol, sources: Mapping[int, Source]) -> Symbol:
         """The piece at index `own` is the module's own layer, with its range. `sources` go by index too."""

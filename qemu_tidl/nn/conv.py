@@ -66,6 +66,9 @@ class Conv2d(DeviceModule, nn.Conv2d):
 
 def _convolved(module: DeviceModule, op: ops.Conv, borders: Borders, x: Symbol, source: Source) -> Symbol:
     """In a form that the target has. If it has none, `prepare` and `export` refuse the evenly padded one."""
+    joined = next(n for n in range(1, op.groups + 1) if op.groups % n == 0 and op.groups // n <= x.target.most_groups)
+    if joined > 1:
+        op, source = replace(op, groups=op.groups // joined), _ungrouped(source, op.groups, joined)
     form, even = _conv_form(x.target, op, borders, x.frame_shape)
     taps = form[0].taps
     if any(taps):
@@ -84,6 +87,16 @@ def _conv_form(target: Target, op: ops.Conv, borders: Borders, shape: ops.Shape)
         return forms.conv_form(op, borders, shape, target.supports) or (even,), even
     except TidlError:  # the layer itself says that the map does not fit it
         return (even,), even
+
+
+def point_convolution(inputs: int, outputs: int, x: Symbol) -> tuple[ops.Op, Transform]:
+    """A matrix as a 1x1 convolution, or as the nearest that the target has; and what makes its weight of the matrix."""
+    (piece, *_), _ = _conv_form(x.target, ops.Conv(inputs, outputs, Window((1, 1))), (0, 0, 0, 0), x.frame_shape)
+    return piece.op, partial(_as_kernel, piece.taps)
+
+
+def _as_kernel(taps: Borders, matrix: Tensor) -> Tensor:
+    return spread(matrix[..., None, None], taps) if any(taps) else matrix[..., None, None]
 
 
 def _spread_after(arrange: Transform | None, taps: Borders, weight: Tensor) -> Tensor:
@@ -123,7 +136,7 @@ class ConvTranspose2d(DeviceModule, nn.ConvTranspose2d):
         source = Source(own.weight, arrange=partial(_deconv_weight, groups=self.groups, taps=(0, beside, 0, below)))
         if not x.target.supports(op, shape):
             if x.target.supports(replace(op, groups=1), shape):
-                op, source = replace(op, groups=1), _ungrouped(source, op.groups)
+                op, source = replace(op, groups=1), _ungrouped(source, op.groups, op.groups)
             elif op.window.dilation == (1, 1) and (result := self._as_convolution(x, op)) is not None:
                 return result
         has_extras = self.bias is not None or bool(self.affines) or self.activation is not Activation.NONE
@@ -172,11 +185,12 @@ def _flipped_weight(weight: Tensor, groups: int) -> Tensor:
     return swap_channel_axes(weight.flip(2, 3), groups)
 
 
-def _ungrouped(source: Source, groups: int) -> Source:
-    """With one group, and zeros between the channels of different ones."""
+def _ungrouped(source: Source, groups: int, joined: int) -> Source:
+    """With so many groups `joined` into one, and zeros between the channels of different ones."""
 
     def dense(weight: Tensor) -> Tensor:
-        own = torch.eye(groups, dtype=weight.dtype, device=weight.device).repeat_interleave(len(weight) // groups, 0)
+        own = torch.eye(joined, dtype=weight.dtype, device=weight.device).repeat(groups // joined, 1)
+        own = own.repeat_interleave(len(weight) // groups, 0)
         return (weight[:, None] * own[..., None, None, None]).flatten(1, 2)
 
     return replace(

@@ -1,5 +1,6 @@
 """Layers with several inputs. They need a range of their own, so `+` and `torch.cat` cannot stand in for them."""
 
+from dataclasses import replace
 from typing import Any
 
 from qemu_tidl.engine.node import Symbol
@@ -19,11 +20,14 @@ class Elementwise(DeviceModule):
         self.op = op or self.op
 
     def expand(self, *inputs: Symbol) -> Symbol:
-        return self._add(self._layer(self.op), inputs)[0]
+        op = self.op
+        if isinstance(op, ops.Eltwise) and len({x.frame_shape for x in inputs}) > 1:
+            op = spread if inputs[0].target.has(spread := replace(op, broadcasts=True)) else op
+        return self._add(self._layer(op), inputs)[0]
 
 
 class Add(Elementwise):
-    """`a + b`, for tensors of one shape."""
+    """`a + b`. On C7x, all of these broadcast."""
 
     op = ops.Eltwise("sum")
 
@@ -40,8 +44,20 @@ class Maximum(Elementwise):
     op = ops.Eltwise("max")
 
 
+class Minimum(Elementwise):
+    """`torch.minimum(a, b)`."""
+
+    op = ops.Eltwise("min")
+
+
+class MatMul(Elementwise):
+    """`a @ b`, for N x C x rows x columns."""
+
+    op = ops.MatrixProduct()
+
+
 class Multiply(Elementwise):
-    """`a * b`, for tensors of one shape."""
+    """`a * b`."""
 
     op = ops.Eltwise("product")
 

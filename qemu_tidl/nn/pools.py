@@ -1,9 +1,13 @@
 """Max and average pooling."""
 
+import operator
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qemu_tidl.engine.node import Symbol
@@ -14,6 +18,7 @@ from qemu_tidl.graph.window import Pair, Window
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.carrier import max_pool_window, pair
 from qemu_tidl.nn.conv import only_taps
+from qemu_tidl.nn.rearranging import MOST_RESAMPLED, resampled
 from qemu_tidl.targets.base import Target
 
 
@@ -82,9 +87,15 @@ class AvgPool2d(Pooling, nn.AvgPool2d):
 class _Adaptive(Pooling):
     output_size: Any
 
+    def wanted(self, size: Sequence[int]) -> Pair:
+        return pair([wanted or given for wanted, given in zip(pair(self.output_size), size, strict=True)])
+
+    def divides(self, size: Sequence[int]) -> bool:
+        return not any(map(operator.mod, size, self.wanted(size)))
+
     def window(self, size: Pair) -> Window:
-        rows, columns = (wanted or given for wanted, given in zip(pair(self.output_size), size, strict=True))
-        if size[0] % rows or size[1] % columns or getattr(self, "return_indices", False):
+        rows, columns = self.wanted(size)
+        if not self.divides(size) or getattr(self, "return_indices", False):
             raise self._refuse(
                 f"a {ops.shape_text(size)} map does not split into {rows}x{columns} windows, or indices are wanted",
                 "Choose an output size that divides the map, such as 1",
@@ -95,6 +106,13 @@ class _Adaptive(Pooling):
 
 class AdaptiveAvgPool2d(_Adaptive, nn.AdaptiveAvgPool2d):
     kind = "average"
+
+    def expand(self, x: Symbol) -> Symbol:
+        size = x.frame_shape[1:]
+        if x.rank != 4 or self.divides(size) or not x.target.has(ops.Transpose((), ())) or max(size) > MOST_RESAMPLED:
+            return super().expand(x)
+        pairs = zip(size, self.wanted(size), strict=True)
+        return resampled(self, x, *(F.adaptive_avg_pool1d(torch.eye(old, device="cpu"), new).T for old, new in pairs))
 
 
 class AdaptiveMaxPool2d(_Adaptive, nn.AdaptiveMaxPool2d):

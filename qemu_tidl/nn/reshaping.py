@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import nn
 
 from qemu_tidl.engine.node import Symbol
@@ -13,6 +15,7 @@ from qemu_tidl.graph.window import Pair, Window
 from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.carrier import pair
 from qemu_tidl.nn.conv import UPSAMPLING_WINDOW, only_taps
+from qemu_tidl.nn.rearranging import MOST_RESAMPLED, resampled
 
 _MOST_CROPPED_AT_ONCE = 6  # by a 7x7 kernel
 
@@ -51,53 +54,71 @@ class Crop(DeviceModule):
         super().__init__(**kwargs)
         self.offset, self.size = pair(offset), pair(size)
 
-    def op(self, size: Pair) -> ops.Crop:
-        return ops.Crop(self.offset, self.size)
-
     def expand(self, x: Symbol) -> Symbol:
-        op, channels = self.op(x.frame_shape[1:]), x.frame_shape[0]
-        layer = self._layer(op)
-        layer.output_shapes([x.frame_shape])
-        if x.target.supports(op, x.frame_shape):
-            return self._add(layer, [x])[0]
-        (top, left), count = op.offset, 0
-        while x.frame_shape[1:] != op.size:
-            rows, columns = (
-                min(has - wants, _MOST_CROPPED_AT_ONCE) for has, wants in zip(x.frame_shape[1:], op.size, strict=True)
-            )
-            row, column = min(top, rows), min(left, columns)
-            conv = ops.Conv(channels, channels, Window((rows + 1, columns + 1)), channels)
-            tap = partial(only_taps, rows=(row, row + 1), columns=(column, column + 1))
-            x = self._add_helper(f"part{count}", conv, [x], Source(arrange=tap))
-            top, left, count = top - row, left - column, count + 1
-        return x
+        return cropped(self, ops.Crop(self.offset, self.size), x)
+
+
+def cropped(module: DeviceModule, op: ops.Crop, x: Symbol, role: str = "") -> Symbol:
+    layer, channels = module._layer(op), x.frame_shape[0]
+    layer.output_shapes([x.frame_shape])
+    if x.target.supports(op, x.frame_shape):
+        return module._add_helper(role, op, [x]) if role else module._add(layer, [x])[0]
+    (top, left), count = op.offset, 0
+    while x.frame_shape[1:] != op.size:
+        rows, columns = (
+            min(has - wants, _MOST_CROPPED_AT_ONCE) for has, wants in zip(x.frame_shape[1:], op.size, strict=True)
+        )
+        row, column = min(top, rows), min(left, columns)
+        conv = ops.Conv(channels, channels, Window((rows + 1, columns + 1)), channels)
+        tap = partial(only_taps, rows=(row, row + 1), columns=(column, column + 1))
+        x = module._add_helper(f"part{count}", conv, [x], Source(arrange=tap))
+        top, left, count = top - row, left - column, count + 1
+    return x
 
 
 class Upsample(DeviceModule, nn.Upsample):
-    """By a whole factor. Where the device has no resize, each doubling of `nearest` is a deconvolution."""
+    """Where the device has no resize, each doubling of `nearest` is a deconvolution.
+
+    A size that no power of two reaches takes a product with a matrix on each axis, where the device can transpose.
+    """
 
     ranged = False
 
-    def op(self, size: Pair) -> ops.Resize:
-        wanted = pair(self.size) if self.size else [n * f for n, f in zip(size, pair(self.scale_factor), strict=True)]
-        factor = wanted[0] / size[0]
-        if factor % 1 or wanted[1] != size[1] * factor or self.align_corners:
+    def expand(self, x: Symbol) -> Symbol:
+        size = x.frame_shape[1:]
+        wanted = pair(self.size or [n * f for n, f in zip(size, pair(self.scale_factor), strict=True)])
+        factor, change = wanted[0] / size[0], f"{ops.shape_text(size)} to {wanted[0]:g}x{wanted[1]:g}"
+        if size == wanted:
+            return x
+        if size == (1, 1):  # which every mode only repeats
+            x = self._resized(ops.Resize("nearest", 1 << (int(max(wanted)) - 1).bit_length()), x)
+            return (
+                x
+                if x.frame_shape[1:] == wanted
+                else cropped(self, ops.Crop((0, 0), pair([*map(int, wanted)])), x, "crop")
+            )
+        if self.align_corners:
             raise self._refuse(
-                f"it resizes {ops.shape_text(size)} to {wanted[0]:g}x{wanted[1]:g}"
-                + " with align_corners" * bool(self.align_corners),
-                "Use one whole factor for both axes, without align_corners",
+                f"it resizes {change} with align_corners", "Replace it with qt.substitute, and fine-tune"
             )
         if self.mode not in ("nearest", "nearest-exact", "bilinear"):
             raise self._refuse(f"qemu_tidl does not resize in mode '{self.mode}'", "Use 'nearest'")
-        return ops.Resize("bilinear" if self.mode == "bilinear" else "nearest", int(factor))
+        is_whole = factor % 1 == 0 and wanted[1] == size[1] * factor
+        fits_matrices = x.target.has(ops.Transpose((), ())) and max(*size, *wanted) <= MOST_RESAMPLED
+        if fits_matrices and not (is_whole and int(factor).bit_count() == 1) and wanted[0] % 1 == wanted[1] % 1 == 0:
+            mode = "linear" if self.mode == "bilinear" else self.mode
+            eyes = (torch.eye(length, device="cpu")[None] for length in size)
+            return resampled(
+                self, x, *(F.interpolate(a, int(n), mode=mode)[0].T for a, n in zip(eyes, wanted, strict=True))
+            )
+        if not is_whole:
+            raise self._refuse(f"it resizes {change}", "Use one whole factor for both axes")
+        return self._resized(ops.Resize("bilinear" if self.mode == "bilinear" else "nearest", int(factor)), x)
 
-    def expand(self, x: Symbol) -> Symbol:
-        op, channels = self.op(x.frame_shape[1:]), x.frame_shape[0]
-        if op.factor > 1 and (
-            x.target.supports(op, x.frame_shape) or op.mode != "nearest" or op.factor.bit_count() != 1
-        ):
+    def _resized(self, op: ops.Resize, x: Symbol) -> Symbol:
+        if x.target.supports(op, x.frame_shape) or op.mode != "nearest" or op.factor.bit_count() != 1:
             return self._add(self._layer(op), [x])[0]
-        doubling = ops.Deconv(channels, channels, UPSAMPLING_WINDOW, channels)
+        doubling = ops.Deconv(x.frame_shape[0], x.frame_shape[0], UPSAMPLING_WINDOW, x.frame_shape[0])
         for count in range(op.factor.bit_length() - 1):
             x = self._add_helper(
                 f"double{count}", doubling, [x], Source(arrange=partial(only_taps, rows=(1, 3), columns=(1, 3)))

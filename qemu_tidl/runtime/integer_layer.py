@@ -13,17 +13,20 @@ from torch import Tensor
 from qemu_tidl.cpu.shortcuts import Shortcut, shortcut
 from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.arrays import rounded_away
-from qemu_tidl.fixed.gradients import Mask, requantize_to_bytes, rounded_, straight_through
-from qemu_tidl.fixed.sums import FLOAT32_EXACT, centred, without_autocast
+from qemu_tidl.fixed.gradients import Mask, requantize_to_bytes, rounded_, straight_through, to_bytes
+from qemu_tidl.fixed.sums import FLOAT32_EXACT, centred, float32_is_trusted, without_autocast
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Layer
 from qemu_tidl.runtime.detection import detect
+from qemu_tidl.runtime.normalizing import layer_norm_codes, softmax_codes, softmax_in_lanes
 from qemu_tidl.runtime.operations import (
     argmax,
     combine,
+    looked_up,
     max_pool,
     merged_average,
     move,
+    nonlinear,
     per_channel,
     softmax_levels,
 )
@@ -89,8 +92,10 @@ class IntegerLayer:
                     return (self._detect(op, inputs),)
                 case ops.Unsupported() as op:
                     raise TidlError(f"Layer '{self.layer.name}' cannot run: {op.problem}. {op.fix}.")
-                case ops.Pointwise() as op:
-                    return (self._looked_up(op, inputs[0]),)
+                case ops.Pointwise() | ops.AxisSoftmax() | ops.LayerNorm() as op:
+                    return (self._with_float_gradient(op, inputs[0]),)
+                case ops.Copy(widens=True):
+                    return (rounded_(inputs[0].double(), self.formula.gain).float(),)
                 case ops.ArgMax():
                     return (argmax(inputs[0], self.formula.last_wins),)
                 case op:
@@ -98,7 +103,7 @@ class IntegerLayer:
 
     def accumulate(self, inputs: Sequence[Tensor], wide: bool = False) -> Tensor:
         """The accumulators, before ReLU. Beyond 2^24, where outputs saturate, they are exact only if `wide`."""
-        formula, wide = self.formula, wide or self._needs_float64
+        formula, wide = self.formula, wide or self._needs_float64 or self.formula.wraps
         if self.weights and self.bias is not None and self._bias_peak >= FLOAT32_EXACT / 4:
             # One faint channel's large bias would otherwise push all the sums into float64.
             sums = self.weights.sums(inputs[0], None, 0, wide=True).double()
@@ -111,6 +116,8 @@ class IntegerLayer:
             if self.bias is not None:
                 bias = self.bias.to(sums, non_blocking=True)
                 sums = sums.add_(bias if bias.dim() == 3 else per_channel(bias))
+        if formula.wraps:
+            sums = (sums.double() + 2**31) % 2**32 - 2**31
         if formula.slope is None:
             return sums
         sums = F.prelu(sums.double(), torch.as_tensor(formula.slope).to(self._device, torch.float64))
@@ -222,16 +229,42 @@ class IntegerLayer:
             bound *= prod(op.window.kernel if isinstance(op, ops.Pool) else self._shapes[0][1:])
         elif ops.is_eltwise(op, "product"):
             bound = prod(peaks)
+        elif isinstance(op, ops.MatrixProduct):
+            bound = prod(peaks) * self._shapes[0][2] if float32_is_trusted(self._device) else FLOAT32_EXACT
         return torch.float32 if bound + self._bias_peak < FLOAT32_EXACT else torch.float64
 
-    def _looked_up(self, op: ops.Pointwise, x: Tensor) -> Tensor:
-        """With the function's own gradient."""
-        (source,), formula = self.formats, self.formula
-        levels = torch.as_tensor(formula.table, device=self._device)[x.detach().long() - source.low]
-        real = op.function(centred(x, source) * source.true_scale, torch) if x.requires_grad else None
-        return straight_through(
-            levels, real, 1 / formula.output.true_scale, gradient_limits(self.layer, formula), Mask.OUTPUT
-        )
+    def _with_float_gradient(self, op: ops.Op, x: Tensor) -> Tensor:
+        (source,), formula, output = self.formats, self.formula, self.formula.output
+        if isinstance(op, ops.Pointwise):
+            levels = self._looked_up(x.detach())
+        elif isinstance(op, ops.LayerNorm):
+            levels = layer_norm_codes(x, formula.epsilon, output.inverse_scale, output.bits == 16)
+            levels = levels.clamp_(*formula.limits)
+        elif isinstance(op, ops.AxisSoftmax) and op.lanes:
+            return softmax_in_lanes(op, x, self._table, source.low)
+        else:
+            assert isinstance(op, ops.AxisSoftmax)
+            levels = softmax_codes(op, x, self._table, output.inverse_scale).clamp_(*formula.limits)
+        if not x.requires_grad:
+            return levels
+        real, limits = nonlinear(op, centred(x, source) * source.true_scale), gradient_limits(self.layer, formula)
+        mask = Mask.NONE if isinstance(op, ops.Pointwise) else Mask.OUTPUT  # a table covers all that it can get
+        return straight_through(levels, real, 1 / output.true_scale, limits, mask)
+
+    def _looked_up(self, x: Tensor) -> Tensor:
+        (source,) = self.formats
+        if not (x.is_cpu and x.dtype.itemsize == 1 and self.formula.output.bits == 8):
+            return looked_up(self._table, x.int() - source.low)
+        return looked_up(self._byte_table, x.view(torch.uint8).int())
+
+    @cached_property
+    def _table(self) -> Tensor:
+        return torch.tensor(self.formula.table, device=self._device)
+
+    @cached_property
+    def _byte_table(self) -> Tensor:
+        """By the input's bits."""
+        return to_bytes(self._table.roll(self.formats[0].low), self.formula.output.signed)
 
     def _detect(self, op: ops.Detection, inputs: Sequence[Tensor]) -> Tensor:
         assert self.formula.priors is not None

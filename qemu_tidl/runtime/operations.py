@@ -1,6 +1,7 @@
 """Each op on N x C x H x W tensors, with no rounding. Integer and float runs share these."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -56,8 +57,10 @@ def combine(op: ops.Op, inputs: Sequence[Tensor], gains: Sequence[Any]) -> Tenso
             x = torch.broadcast_tensors(*inputs)[0] if op.broadcasts else x
             sums, is_number = x * gains[0], not isinstance(gains[1], Tensor)
             return sums.add_(inputs[1], alpha=gains[1]) if is_number else sums + inputs[1] * gains[1]
-        case ops.Eltwise(kind="max"):
-            return torch.maximum(x * gains[0], inputs[1] * gains[1])
+        case ops.Eltwise(kind="max" | "min" as kind):
+            return (torch.maximum if kind == "max" else torch.minimum)(x * gains[0], inputs[1] * gains[1])
+        case ops.MatrixProduct():
+            return x @ (inputs[1].mT if op.transposes else inputs[1])
         case ops.Eltwise():
             return x * inputs[1]
         case ops.Concat():
@@ -111,9 +114,10 @@ def move(op: ops.Op, x: Tensor, lowest: float = -torch.inf) -> tuple[Tensor, ...
         case ops.Resize(mode="nearest"):
             return (F.interpolate(x.float(), scale_factor=op.factor).to(x.dtype),)
         case ops.Resize():
-            # Exact in float32, since a factor of 2 or 4 makes every weight a whole number of 64ths.
-            blend = F.interpolate(x.float(), scale_factor=op.factor, mode="bilinear")
-            return (straight_through(blend.detach().floor(), blend),)
+            # In stages of 4 and 2, which float32 gets exact, since every weight is a whole number of 64ths.
+            blend = F.interpolate(x.float(), scale_factor=min(op.factor, 4), mode="bilinear")
+            blend = straight_through(blend.detach().floor(), blend)
+            return move(replace(op, factor=op.factor // 4), blend) if op.factor > 4 else (blend,)
         case ops.ArgMax():
             return (argmax(x),)
         case ops.Detach():
@@ -124,13 +128,41 @@ def move(op: ops.Op, x: Tensor, lowest: float = -torch.inf) -> tuple[Tensor, ...
             return (x.reshape(-1, *op.shape),)
         case ops.Transpose():
             moved = x.reshape(-1, *op.dimensions).permute(0, *(axis + 1 for axis in op.order))
-            return (moved.reshape(-1, *ops.as_shape(moved.shape[1:])),)
+            return (moved.reshape(-1, *(op.then.shape if op.then else ops.as_shape(moved.shape[1:]))),)
+        case ops.ColumnExtreme():
+            return ((x.amax if op.kind == "max" else x.amin)(2, keepdim=True),)
+        case ops.Spacing(stride=stride, offset=offset):
+            spaced = x.new_zeros(*x.shape[:2], x.shape[2] * stride, x.shape[3] * stride)
+            spaced[..., offset::stride, offset::stride] = x
+            return (spaced,)
         case ops.Part():
             return (x.narrow(op.axis + 1, op.start, op.stop - op.start),)
         case ops.Pad():
             return (F.pad(x, op.borders),)
     assert isinstance(op, ops.Flatten)
     return (x.reshape(len(x), 1, 1, -1),)
+
+
+def looked_up(table: Tensor, indices: Tensor) -> Tensor:
+    """`table[indices]`, in their layout and several times as fast."""
+    if torch.compiler.is_compiling():
+        return table[indices]
+    order = (0, 2, 3, 1) if indices.stride(1) == 1 else (0, 1, 2, 3)
+    dense = indices.permute(order).contiguous()
+    return table.index_select(0, dense.view(-1)).view(dense.shape).permute([*map(order.index, range(4))])
+
+
+def nonlinear(op: ops.Op, x: Tensor) -> Tensor:
+    """The float function of a model's table, softmax or LayerNorm."""
+    match op:
+        case ops.AxisSoftmax():
+            return x.softmax(op.axis + 1)
+        case ops.LayerNorm():
+            return F.layer_norm(x, x.shape[3:], eps=op.epsilon)
+        case ops.Pointwise(name="elu"):
+            return F.elu(x, op.alpha)
+    assert isinstance(op, ops.Pointwise)
+    return (getattr(torch, op.name, None) or getattr(F, op.name))(x)
 
 
 def dropped(op: ops.Dropout, x: Tensor) -> Tensor:
@@ -188,8 +220,8 @@ def run_in_float(layer: Layer, parameters: Parameters, inputs: Sequence[Tensor])
             return (inputs[0].flatten(1).softmax(1).view(inputs[0].shape),)
         case ops.Resize(mode="bilinear", factor=factor):
             return (F.interpolate(inputs[0], scale_factor=factor, mode="bilinear"),)
-        case ops.Pointwise() as op:
-            return (op.function(inputs[0], torch),)
+        case ops.Pointwise() | ops.AxisSoftmax() | ops.LayerNorm() as op:
+            return (nonlinear(op, inputs[0]),)
         case ops.Unsupported(shapes=shapes):
             return tuple(inputs[0].new_zeros(len(inputs[0]), *shape) for shape in shapes)
         case op if not op.accumulates:

@@ -97,6 +97,8 @@ class Formula:
     """The multiplier and the shift are integers, or NumPy arrays of one per channel."""
     half: float = 0.5
     """What is added before the shift, in output levels."""
+    wraps: bool = False
+    """Whether an accumulator can outgrow 32 bits, and then wraps around."""
     ties_away: bool = False
     """For an input: whether real values halfway between two levels go away from zero, not up."""
     accumulator_scale: Any = 1.0
@@ -107,7 +109,12 @@ class Formula:
     """For an ArgMax: whether it picks the last of equal channels, not the first."""
     priors: np.ndarray | None = None
     table: Array = None
-    """A constant's integers; or, for a layer that looks its outputs up, the one for each input from the lowest."""
+    """A constant's integers; or, for a layer that looks its outputs up, the one for each input from the lowest.
+
+    A softmax has the exponential for each distance from the largest input.
+    """
+    epsilon: float = 0.0
+    """For a LayerNorm: what it adds to the variance of the integers, times the square of their number."""
 
     def in_unit(self, unit: float) -> "Formula":
         return self if unit == self.output.unit else replace(self, output=replace(self.output, unit=unit))
@@ -162,9 +169,7 @@ class Finding:
 
 
 def unlisted(op: ops.Op, listed: Sequence[type[ops.Op]]) -> str | None:
-    """Why a target that has the `listed` kinds of op cannot take this one. Neither target is known to broadcast."""
-    if getattr(op, "broadcasts", False):
-        return f"qemu_tidl has no {op} that broadcasts for this device"
+    """Why a target that has the `listed` kinds of op cannot take this one."""
     return None if type(op) in (*listed, ops.Unsupported) else f"qemu_tidl has no {op} for this device"
 
 
@@ -224,6 +229,11 @@ class Target(ABC):
         """Beyond this many inputs, `qt.nn` joins tensors in stages."""
         return math.inf
 
+    @property
+    def most_groups(self) -> float:
+        """Beyond this many, `qt.nn` joins a convolution's groups, with zeros between them."""
+        return math.inf
+
     def usable_peaks(self, op: ops.Op) -> Span:
         """Outside these, a tensor's largest magnitude leaves the device no scale that uses most of its levels."""
         return 0.0, math.inf
@@ -243,12 +253,16 @@ class Target(ABC):
     # What the device can run.
 
     @abstractmethod
+    def has(self, op: ops.Op) -> bool:
+        """Whether it has layers of this kind, within some limits."""
+
+    @abstractmethod
     def lacks(self, operation: str, description: str) -> str:
         """Why a torch function or an ONNX operator cannot run: the device has none, or only qemu_tidl has none."""
 
     @abstractmethod
     def supports(self, op: ops.Op, shape: ops.Shape) -> bool:
-        """Whether to use a filter, pool, resize or crop as it is. If not, `qt.nn` looks for an equal form."""
+        """Whether to use a filter, pool, resize, crop or table as it is. If not, `qt.nn` looks for an equal form."""
 
     @abstractmethod
     def merges_pool(self, layer: Layer, pool: ops.Pool, shape: ops.Shape) -> bool:

@@ -85,7 +85,9 @@ def _start_afresh(
         in_float = record(model, sample)
         units = _set_ranges(in_float, survey, {})
         scales = {
-            x.layer.name: x.state for x in in_float.nodes if isinstance(x.layer.op, ops.Scale) and x.source.affines
+            x.layer.name: x.state
+            for x in in_float.nodes
+            if isinstance(x.layer.op, ops.Scale) and x.source.affines and not x.state.as_filter
         }
         hazards = (
             in_float.target.hazards(in_float.model.exact(in_float.device).network)
@@ -137,8 +139,9 @@ def _set_ranges(recording: Recording, survey: Survey, gains: dict[str, Tensor]) 
         if survey.is_whole(node.layer.name) and high > 1 and not state.fixed_range:  # raw pixels enter as they are
             low, high = next((span for span in _BYTES if span[0] <= low and high <= span[1]), (low, high))
         if node.layer.inputs and node.layer.outputs[0] in scores:
-            lowest, highest = node.layer.activation.bounds
-            low, high = max(lowest, low * _HEADROOM), min(highest, high * _HEADROOM)
+            low, high = low * _HEADROOM, high * _HEADROOM
+        lowest, highest = recording.graph.telling_span(node.layer)
+        low, high = (min(max(end, lowest), highest) for end in (low, high))
         earlier = spans.get(state, (low, high))
         spans[state] = min(low, earlier[0]), max(high, earlier[1])
     ids = {state: node.layer.outputs[0] for node, state in recording.states()}

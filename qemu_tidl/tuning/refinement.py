@@ -18,7 +18,7 @@ from qemu_tidl.nn.recording import Recording
 from qemu_tidl.progress import progress_bar
 from qemu_tidl.runtime.integer_layer import IntegerLayer
 from qemu_tidl.runtime.operations import activate, float_sums, merged_pool_in_float, run_in_float
-from qemu_tidl.targets.base import Parameters
+from qemu_tidl.targets.base import Parameters, Span
 from qemu_tidl.tuning.clipping import best_share
 from qemu_tidl.tuning.rounding import Codes, Fit, is_learnable
 from qemu_tidl.tuning.selection import FEWEST_FRAMES, KEPT_VALUES
@@ -106,14 +106,15 @@ class Refinement:
         # A drop-in that is called twice has one state for both.
         if self._uses[state] == 1 and state.range is not None and layer.op.accumulates:
             sums = float_sums(layer, parameters, reals)
-            activated = activate(layer, parameters, sums)
+            activated, span = activate(layer, parameters, sums), self._recording.graph.telling_span(layer)
             if "clipping" in methods and self._survey and layer.outputs[0] not in self._unclipped:
                 _clip(
                     node,
-                    activated,
+                    activated if span == layer.activation.bounds else activated.clamp(*span),
                     self._recording.tensors[layer.outputs[0]].format.peak,
                     self._survey.spread(layer.name),
                 )
+                state.range.clamp_(*span)
             state.own_shift = state.weight_shift = state.bias_shift = None
             if "rounding" in methods and node.source.weight and is_learnable(layer.op, plain := as_it_stands().formula):
                 fit, gain = Fit(layer, parameters.weight, x[0], sums), state.output_gain
@@ -123,7 +124,9 @@ class Refinement:
                 codes = Codes(clipped.weight, as_it_stands().formula, x[0].format.true_scale)
                 model.correct(node, codes.weights(fit.rounded(codes)))
             if "bias" in methods and takes_bias_shift(target, node):
-                state.bias_shift = _bias_shift(as_it_stands(), x[0], sums if parameters.slope is None else activated)
+                state.bias_shift = _bias_shift(
+                    as_it_stands(), x[0], sums if parameters.slope is None else activated, span
+                )
             results = (merged_pool_in_float(layer, activated),)
         self._finished[node] = parameters, as_it_stands()
         return results
@@ -152,14 +155,14 @@ def _clip(node: Node, values: Tensor, levels: int, spread: float) -> None:
     peaks = torch.stack([part.amax() for part in magnitudes.split(_CHUNK)])
     share = best_share(magnitudes, reach, levels, spread)
     reach *= share
-    state.range.mul_(max(share, 1.0)).clamp_(-reach, reach).clamp_(*node.layer.activation.bounds)
+    state.range.mul_(max(share, 1.0)).clamp_(-reach, reach)
     # Training sees one batch at a time, whose extremes are nearer than those of all the samples.
     state.clip.fill_(min(1.0, reach / float(peaks.mean())) if reach else 1.0)
 
 
-def _bias_shift(bound: IntegerLayer, x: FixedTensor, wanted: Tensor) -> Tensor:
+def _bias_shift(bound: IntegerLayer, x: FixedTensor, wanted: Tensor, span: Span) -> Tensor:
     """What takes each channel's typical error out, given the float model's sums, behind the slope if there is one."""
-    formula, (lowest, highest), rank = bound.formula, bound.layer.activation.bounds, bound.layer.op.output_rank(4)
+    formula, (lowest, highest), rank = bound.formula, span, bound.layer.op.output_rank(4)
     scale, gain = (
         torch.as_tensor(part).to(wanted).view(-1, 1, 1) for part in (formula.accumulator_scale, formula.gain)
     )

@@ -13,7 +13,7 @@ from qemu_tidl.graph.graph import Layer
 from qemu_tidl.targets.base import Formula, Network
 
 # The compiler and its memory planner add and drop these, which change no value.
-_PASSING = ops.Copy | ops.Reshape | ops.Flatten | ops.Crop | ops.Pad | ops.Part
+_PASSING = ops.Copy | ops.Reshape | ops.Flatten | ops.Crop | ops.Pad | ops.Part | ops.Transpose
 _FIELDS = {
     "weight": "weights",
     "bias": "biases",

@@ -12,6 +12,7 @@ from qemu_tidl.engine.node import Node
 from qemu_tidl.engine.planning import Plan, Planned
 from qemu_tidl.engine.readback import uploaded
 from qemu_tidl.engine.training.layers import Held, InputStage, OutputStage
+from qemu_tidl.engine.training.tables import with_slopes
 from qemu_tidl.fixed.gradients import Mask
 from qemu_tidl.fixed.sums import FLOAT32_EXACT
 from qemu_tidl.graph import ops
@@ -45,7 +46,7 @@ class HeldPlan:
 
         def wholeness(node: Node, inputs: list[bool]) -> list[bool]:
             op, outputs = node.layer.op, node.layer.outputs
-            is_whole = op.accumulates or all(inputs) if inputs else are_whole[outputs[0]]
+            is_whole = op.has_range or all(inputs) if inputs else are_whole[outputs[0]]
             return [is_whole and not (isinstance(op, ops.Dropout | ops.Detour) and node.owner.training)] * len(outputs)
 
         self.is_whole = graph.walk(nodes, wholeness)
@@ -60,8 +61,13 @@ class HeldPlan:
         (node, operands, (formula, grid, _), conversions), (is_compiled, is_frozen) = planned, self._mode
         layer, op = node.layer, node.layer.op
         if isinstance(op, ops.Pointwise):
-            table = uploaded(formula.table - formula.output.zero_point, self._device)
-            return Held(layer, first, table=table, is_tracked=node.state.follows_batches, mask=Mask.OUTPUT)
+            table, slopes = uploaded(with_slopes(op, operands[0].format, formula), self._device)
+            return Held(layer, first, slopes, table=table)
+        if isinstance(op, ops.AxisSoftmax | ops.LayerNorm):
+            table = None if formula.table is None else uploaded(formula.table, self._device)
+            return Held(
+                layer, first, table=table, is_wide=formula.output.bits > 8, is_tracked=node.state.follows_batches
+            )
         if not op.accumulates:
             return Held(layer, first, gain, is_active=node.owner.training, last_wins=formula.last_wins)
         has_gains, is_sum = isinstance(formula.gain, np.ndarray), ops.is_eltwise(op, "sum")
@@ -93,10 +99,15 @@ def _numbers(planned: Planned) -> list[float]:
         offset, folded_gain = offset + (0 if formula.bias is None else formula.bias.item() * gain), gain
     levels = offset, *formula.limits, gradient_limits(layer, formula)[0]
     numbers = [*OutputStage(gain, *(level - zero for level in levels))]
-    if isinstance(layer.op, ops.Pointwise):
+    if isinstance(layer.op, ops.Pointwise | ops.AxisSoftmax | ops.LayerNorm):
         source = planned.operands[0].format
         limits = source.low - source.zero_point, source.high - source.zero_point
-        return [1 / formula.output.true_scale, *numbers[1:], *InputStage(source.true_scale, 1.0, *limits, 1.0)]
+        return [
+            formula.output.inverse_scale,
+            formula.epsilon,
+            *numbers[2:],
+            *InputStage(source.true_scale, 1.0, *limits, 1.0),
+        ]
     for index in range(len(layer.inputs)):
         own = float(formula.gains[index]) if formula.gains and not isinstance(layer.op, ops.Pool) else 1.0
         conversion = _conversion(planned.conversions.get(index))

@@ -11,11 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qemu_tidl.engine.training.known_sums import device_sums, real_sums
+from qemu_tidl.engine.training.tables import through_table
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.fixed.gradients import Mask, Number, rounded_, scaled, straight_through, straight_through_sum
 from qemu_tidl.fixed.sums import without_autocast
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
+from qemu_tidl.runtime.normalizing import layer_norm_codes, softmax_codes
 from qemu_tidl.runtime.operations import (
     argmax,
     combine,
@@ -24,6 +26,7 @@ from qemu_tidl.runtime.operations import (
     max_pool,
     merged_average,
     move,
+    nonlinear,
     per_channel,
     softmax_levels,
 )
@@ -54,7 +57,10 @@ class Encoded(NamedTuple):
 
 
 class OutputStage(NamedTuple):
-    """`clamp(floor(sums * gain + offset), low, high)`. A softmax or a detour has its input's step as its gain."""
+    """`clamp(floor(sums * gain + offset), low, high)`. EVE's softmax or a detour has its input's step as its gain.
+
+    A LayerNorm has its epsilon as its offset.
+    """
 
     gain: Number
     offset: Number
@@ -82,7 +88,7 @@ class Held(NamedTuple):
     first: int
     """Where its numbers start: an `OutputStage`, then an `InputStage` for each input."""
     gain: Tensor | None = None
-    """Where each channel has its own."""
+    """Where each channel has its own; or the slope at each entry of a table."""
     input_gain: Tensor | None = None
     """Where each position has its own."""
     bias: Tensor | None = None
@@ -92,7 +98,7 @@ class Held(NamedTuple):
     format: Format | None = None
     """Of its input, if that holds whole numbers."""
     is_wide: bool = False
-    """Whether its output stage needs float64 to be exact."""
+    """Whether its output stage needs float64 to be exact; or whether a LayerNorm has 16 bits."""
     is_tracked: bool = False
     is_active: bool = False
     """For a dropout."""
@@ -122,7 +128,10 @@ def run_layers(work: Work) -> tuple[list[Tensor], list[Tensor]]:
             return [work.inputs[held.layer.outputs[0]].to(work.dtype)]
         stages = [InputStage(*numbers[at : at + 5]) for at in range(start, start + 5 * len(inputs), 5)]
         if isinstance(op, ops.Pointwise):
-            return [_looked_up(op, held, stage, stages[0], inputs[0].float(), extremes).to(work.dtype)]
+            assert held.table is not None
+            return [through_table(inputs[0], held.table, held.gain, stages[0].low).to(work.dtype)]
+        if isinstance(op, ops.AxisSoftmax | ops.LayerNorm):
+            return [_normalized(op, held, stage, stages[0], inputs[0].float(), extremes).to(work.dtype)]
         if op.accumulates:
             return [_accumulating(held, encoded, stage, stages, inputs, extremes, work.dtype)]
         if isinstance(op, ops.Dropout):
@@ -179,15 +188,18 @@ def _detoured(op: ops.Detour, levels: Tensor, step: Number) -> Tensor:
     return op.function(real.flatten(1) if op.rank == 2 else real).reshape(levels.shape) / step
 
 
-def _looked_up(
-    op: ops.Pointwise, held: Held, stage: OutputStage, source: InputStage, x: Tensor, extremes: list[Tensor]
+def _normalized(
+    op: ops.Op, held: Held, stage: OutputStage, source: InputStage, x: Tensor, extremes: list[Tensor]
 ) -> Tensor:
-    assert held.table is not None
-    ideal = op.function(x * source.gain, torch) * stage.gain
+    if isinstance(op, ops.AxisSoftmax):
+        assert held.table is not None
+        levels = softmax_codes(op, x, held.table, stage.gain)
+    else:
+        levels = layer_norm_codes(x, stage.offset, stage.gain, held.is_wide)
     if held.is_tracked:
-        extremes += extremes_of(ideal.detach())
-    levels = held.table[(x.detach().clamp(source.low, source.high) - source.low).round().long()]
-    return straight_through(levels, ideal, 1.0, (stage.gradient_low, stage.high), held.mask)
+        extremes += extremes_of(levels)
+    real, limits = nonlinear(op, x * source.gain), (stage.gradient_low, stage.high)
+    return straight_through(levels.clamp_(stage.low, stage.high), real, stage.gain, limits, Mask.OUTPUT)
 
 
 def _weighted(held: Held, encoded: Encoded, x: Tensor) -> Tensor:
@@ -216,6 +228,7 @@ def _joined(held: Held, stages: list[InputStage], inputs: list[Tensor]) -> Tenso
 def _sum(held: Held, offset: Number, stages: list[InputStage], inputs: list[Tensor]) -> Tensor:
     """An element-wise sum's levels in one pass per input."""
     levels = offset
+    inputs = torch.broadcast_tensors(*inputs) if held.layer.op.broadcasts else inputs  # type: ignore[attr-defined]
     for index, (x, stage) in enumerate(zip(inputs, stages, strict=True)):
         x = _converted(x.float(), stage) if index in held.converted else x.detach()
         x = x if index else x.to(torch.float64 if held.is_wide else torch.float32)

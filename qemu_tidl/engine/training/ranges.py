@@ -29,10 +29,10 @@ _FAR_OFF, _PATIENCE = 4.0, 5
 class RangeTracker:
     """Its vectors have two entries per layer, inputs first. The lower end is negated, so that wider is larger."""
 
-    def __init__(self, nodes: Sequence[Node], device: torch.device) -> None:
+    def __init__(self, graph: Graph, nodes: Sequence[Node], device: torch.device) -> None:
         self.nodes, columns = nodes, []
         for node in nodes:
-            (floor, cap), rates = node.layer.activation.bounds, (_GROWTH, _DECAY) if node.layer.inputs else (1.0, 0.0)
+            (floor, cap), rates = graph.telling_span(node.layer), (_GROWTH, _DECAY) if node.layer.inputs else (1.0, 0.0)
             columns += [(-1, -cap, -floor, -rates[0], -rates[1]), (1, floor, cap, *rates)]
         table = uploaded(np.reshape(columns, (-1, 5)).T, device)
         self._signs, self._least, self._most, self._growth, self._decay = table
@@ -116,4 +116,4 @@ def start_ranges(
 
     graph.walk(zip(nodes, parameters, strict=True), visit, keep_all=False)
     device = next(iter(inputs.values())).values.device
-    RangeTracker(list(extremes), device).start([end for ends in extremes.values() for end in ends])
+    RangeTracker(graph, list(extremes), device).start([end for ends in extremes.values() for end in ends])

@@ -53,7 +53,7 @@ class Trainer:
         self._inputs = [node for node in nodes if not node.layer.inputs]
         self._quantized = [node for node in self._inputs if node.state.range is not None]
         tracked = [node for node in nodes if node.state.follows_batches]
-        self._tracker = RangeTracker(sorted(tracked, key=lambda node: bool(node.layer.inputs)), device)
+        self._tracker = RangeTracker(graph, sorted(tracked, key=lambda node: bool(node.layer.inputs)), device)
         weighted = [node for node in nodes if isinstance(node.layer.op, ops.Weighted)]
         self._groups = {is_live: [x for x in weighted if x.is_live(target) == is_live] for is_live in (True, False)}
         with torch.no_grad():

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qemu_tidl.frontends.from_onnx import windows
+from qemu_tidl.frontends.from_onnx import norms, windows
 from qemu_tidl.frontends.from_onnx.modules import FunctionModule, parameter, with_weights
 from qemu_tidl.graph.onnx_file import FLOAT_TYPES
 from qemu_tidl.graph.onnx_node import OnnxNode, UnknownForm
@@ -60,6 +60,46 @@ def _gemm(node: OnnxNode) -> nn.Module:
     return _linear(node, weight * alpha, bias)
 
 
+def _matmul(node: OnnxNode) -> nn.Module:
+    first, second = (value.constant for value in node.operands)
+    if second is not None:
+        return _linear(node, second.T, None)
+    return FunctionModule(torch.matmul, [None if first is None else parameter(node, first), None])
+
+
+def _hard_sigmoid(node: OnnxNode) -> nn.Module:
+    slope, offset = node.attribute("alpha", 0.2), node.attribute("beta", 0.5)
+    if np.allclose([slope, offset], [1 / 6, 0.5], 1e-4):
+        return nn.Hardsigmoid()
+    return FunctionModule(partial(_stretched_hard_sigmoid, 6 * slope, 6 * offset - 3))
+
+
+def _stretched_hard_sigmoid(scale: float, shift: float, x: Tensor) -> Tensor:
+    return F.hardsigmoid(x * scale + shift)
+
+
+def _depth_to_space(node: OnnxNode) -> nn.Module:
+    node.require("mode", "DCR", "CRD")
+    node.map_size()
+    shuffle = nn.PixelShuffle(size := node.attribute("blocksize"))
+    return shuffle if node.attribute("mode") == "CRD" else nn.Sequential(nn.ChannelShuffle(size**2), shuffle)
+
+
+def _space_to_depth(node: OnnxNode) -> nn.Module:
+    if any(side % node.attribute("blocksize") for side in node.map_size()):
+        raise node.invalid("its blocks do not fill the map")
+    return nn.Sequential(nn.PixelUnshuffle(node.attribute("blocksize")), nn.ChannelShuffle(node.shape[1]))
+
+
+def _gather(node: OnnxNode) -> nn.Module:
+    axis, index = node.attribute("axis", 0), np.asarray(node.constant(1))
+    if index.ndim:
+        raise UnknownForm("of several places")
+    if not -node.shape[axis] <= index < node.shape[axis]:
+        raise node.invalid(f"it has no place {index}")
+    return FunctionModule(methodcaller("select", axis, index.item()))
+
+
 def _clip(node: OnnxNode) -> nn.Module | None:
     low, high = (np.ravel(node.setting(*where)) for where in (("min", 1, -np.inf), ("max", 2, np.inf)))
     if low.size != 1 or high.size != 1:
@@ -82,12 +122,23 @@ def _prelu(node: OnnxNode) -> nn.Module:
 def _elementwise(function: Callable[..., Tensor], node: OnnxNode) -> nn.Module | None:
     if node.kind == "Mul" and (pool := windows.corrected_average(node)):
         return pool
+    if node.kind == "Mul" and _is_spelled_mish(node):
+        node.inputs = node.inputs[:1]
+        return nn.Mish()
+    if node.kind == "Div" and (norm := norms.spelled_layer_norm(node)):
+        return norm
     operands: list[Any] = [value.constant for value in node.operands]
     if node.kind == "Add" and any(
         value.producer and value.producer.kind in ("Conv", "MatMul") for value in node.operands
     ):
         operands = [None if bias is None else parameter(node, bias) for bias in operands]
     return FunctionModule(partial(_folded, function), operands) if len(operands) > 1 else None
+
+
+def _is_spelled_mish(node: OnnxNode) -> bool:
+    tanh = node.operands[1].producer
+    softplus = tanh.operands[0].producer if tanh and tanh.kind == "Tanh" else None
+    return softplus is not None and softplus.kind == "Softplus" and softplus.operands[0] is node.operands[0]
 
 
 def _folded(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
@@ -226,38 +277,51 @@ CONVERTERS: dict[str, Callable[[OnnxNode], nn.Module | None]] = {
     ),
     "Conv": windows.conv,
     "ConvTranspose": windows.conv_transpose,
+    "DepthToSpace": _depth_to_space,
     "Div": partial(_elementwise, torch.div),
     "Dropout": _dropout,
+    "Elu": lambda node: nn.ELU(node.attribute("alpha", 1.0)),
+    "Erf": lambda node: FunctionModule(torch.erf),
     "Flatten": _reshape,
+    "Gather": _gather,
+    "Gelu": lambda node: nn.GELU("tanh" if node.attribute("approximate") == "tanh" else "none"),
     "Gemm": _gemm,
     "GlobalAveragePool": partial(_global_pool, nn.AdaptiveAvgPool2d),
     "GlobalMaxPool": partial(_global_pool, nn.AdaptiveMaxPool2d),
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": lambda node: nn.Hardswish(),
+    "LayerNormalization": norms.layer_norm,
     "LeakyRelu": lambda node: nn.LeakyReLU(node.attribute("alpha", 0.01)),
-    "MatMul": lambda node: _linear(node, np.asarray(node.constant(1)).T, None),
+    "MatMul": _matmul,
     "Max": partial(_elementwise, torch.maximum),
     "MaxPool": windows.max_pool,
+    "Min": partial(_elementwise, torch.minimum),
+    "Mish": lambda node: nn.Mish(),
     "Mul": partial(_elementwise, torch.mul),
     "Neg": lambda node: FunctionModule(torch.neg),
     "Pad": _pad,
     "PRelu": _prelu,
     "ReduceMax": partial(_reduce, "amax"),
     "ReduceMean": partial(_reduce, "mean"),
+    "ReduceSum": partial(_reduce, "sum"),
     "Relu": lambda node: nn.ReLU(),
     "Reshape": _reshape,
     "Resize": _resize,
+    "Sigmoid": lambda node: nn.Sigmoid(),
     "Slice": _slice,
     "Softmax": partial(_softmax, "softmax"),
+    "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _reshape,
     "Sub": partial(_elementwise, torch.sub),
     "Sum": partial(_elementwise, torch.add),
-    "Unsqueeze": _reshape,
-    "Upsample": _resize,
-    # No target lists these. They are common in a head that stays on the host, which training needs gradients through.
-    "LogSoftmax": partial(_softmax, "log_softmax"),
-    "Sigmoid": lambda node: nn.Sigmoid(),
     "Tanh": lambda node: nn.Tanh(),
     "Transpose": lambda node: FunctionModule(
         methodcaller("permute", node.attribute("perm", [*range(len(node.shape))][::-1]))
     ),
+    "Unsqueeze": _reshape,
+    "Upsample": _resize,
+    # No target has these. They are common in a head that stays on the host, which training needs gradients through.
+    "Exp": lambda node: FunctionModule(torch.exp),
+    "LogSoftmax": partial(_softmax, "log_softmax"),
 }

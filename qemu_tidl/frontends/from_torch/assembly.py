@@ -7,7 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.frontends.from_torch.constants import Constant
@@ -24,7 +24,7 @@ from qemu_tidl.nn.work import Work, host_share
 from qemu_tidl.targets.base import HOST_FIX, Finding, Span, Target
 
 # These look at a size only to tell what is meant, and mean the same at any other.
-_SIZE_FREE = {"view", "reshape", "flatten", "interpolate"}
+_SIZE_FREE = {"view", "reshape", "flatten", "unflatten", "interpolate"}
 _MOST_NAMES_SHOWN = 3
 DROPOUTS = ("dropout", "dropout2d")
 
@@ -81,16 +81,29 @@ class Assembly:
         """With `cut_after`, what the model merely returns is none."""
         traced, readers = self.traced, self._on_host[:-1] if self._named else self._on_host
         named = [x for x in traced.result.all_input_nodes if x in self._named] + self._named
-        outputs = self._data_ids([*(x for node in readers for x in traced.read_by(node)), *named])
+        leaving = [*(x for node in readers for x in traced.read_by(node)), *named]
+        for node in filter(self.on_device.__contains__, dict.fromkeys(leaving)):
+            self._put_in_order(node)
+        outputs = self._data_ids(leaving)
         if not outputs:
             raise TidlError(
                 "Nothing of this model would run on the device, or its result reads nothing that would. Move the cut."
             )
         return outputs
 
+    def _put_in_order(self, node: fx.Node) -> None:
+        """So that the application gets an output as the model has it."""
+        own, count = self.on_device[node], len(self.sketch.names)
+        layouts = Lowering(self.sketch, self.traced.name(node), None, set())
+        if any(isinstance(x, Activations) and x.own_view for x in tree_leaves(own)):
+            self.on_device[node] = tree_map_only(
+                Activations, lambda x: layouts.plain(x, is_output=True) if x.view.keeps_frames_apart else x, own
+            )
+            self.steps[node] = self.steps[node] + self.sketch.names[count:]
+
     def _data_ids(self, nodes: Sequence[fx.Node]) -> list[int]:
         tensors = tree_leaves([self.on_device[node] for node in nodes if node in self.on_device])
-        return list(dict.fromkeys(x.data_id for x in tensors))
+        return list(dict.fromkeys(x.data_id for x in tensors if x))
 
     def _enter(self, node: fx.Node, module: Input | None = None) -> None:
         value, arguments = self.traced.values[node], self.traced.arguments
@@ -152,16 +165,16 @@ class Assembly:
             raise traced.untraced[node]
         if node in traced.aliases.seen:
             raise self._aliased(node)
+        users = [user for user in node.users if user not in traced.effects and node in traced.read_by(user)]
+        lowering = Lowering(self.sketch, name, traced.values[node], set(map(op_name, users)))
         if isinstance(module, DeviceModule):
-            return self.sketch.place(name, module, inputs)
+            return lowering._place(module, *inputs)
         if inputs and _acts_only_in_training(node, traced):
             return inputs[0]
         varies = traced.numbers.of(*node.all_input_nodes)
         if Varies.VALUES in varies or (varies and function not in _SIZE_FREE):
             cause = "a tensor's values" if Varies.VALUES in varies else "the batch's size"
             raise Refusal(name, f"it depends on {cause}", "The device runs one frame: move it into the loss")
-        users = [user for user in node.users if user not in traced.effects]
-        lowering = Lowering(self.sketch, name, traced.values[node], set(map(op_name, users)))
         return lowering.lower(function, args, dict(kwargs))
 
     def _number(self, operand: Any) -> Any:

@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
 from qemu_tidl.engine.source import Lookup, Terms, lookup
-from qemu_tidl.frontends.from_torch.dependence import holds_tensors, measured_inputs
+from qemu_tidl.frontends.from_torch.dependence import Varies, holds_tensors, measured_inputs, op_name
 from qemu_tidl.frontends.from_torch.tracing import Traced, unchanged
 from qemu_tidl.nn.boundary import Output
 
@@ -92,6 +92,11 @@ def constants_of(traced: Traced) -> dict[fx.Node, Any]:
                 if examples
                 else found
             )
+            if op_name(node) == "expand" and Varies.VALUES not in traced.numbers.of(*node.all_input_nodes):
+                # Every frame gets the same of a constant that is expanded over the batch.
+                known = known | {
+                    x: traced.values[x] for x in node.all_input_nodes if not holds_tensors(traced.values[x])
+                }
             if all(x in known for x in node.all_input_nodes):
                 call = bound(traced, node)
                 args, kwargs = fx.map_arg((call.args, call.kwargs), known.__getitem__)  # type: Any, Any

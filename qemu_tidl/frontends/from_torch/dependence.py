@@ -58,13 +58,18 @@ class Numbers:
         self._values, self._batch = values, batch
         self._varies: dict[fx.Node, tuple[Varies, ...]] = {}
         self._selections: set[fx.Node] = set()
+        self.from_extras: set[fx.Node] = set()
+        """All that follow from other arguments than the frames. Even their sizes change from call to call."""
 
     def note(self, node: fx.Node) -> None:
         values, inputs, name = self._values, node.all_input_nodes, op_name(node)
         if not inputs:
             return
         first, options = inputs[0], fx.map_arg((*node.args[1:], *node.kwargs.values()), values.__getitem__)  # type: Any, Any
-        if holds_tensors(values[node]):
+        if self.from_extras.intersection(inputs):
+            self.from_extras.add(node)
+            self._varies[node] = (Varies.VALUES,)
+        elif holds_tensors(values[node]):
             is_masked = name == "getitem" and any(getattr(x, "dtype", None) == torch.bool for x in tree_leaves(options))
             selects = is_masked or name in _SELECTING or (name == "where" and not options)
             if selects or self._selections.intersection(inputs) or Varies.VALUES in self.of(*inputs):

@@ -1,69 +1,64 @@
-"""Each torch function that the device can do, as one small step of a graph that is not yet merged.
+"""Each torch function that the device can do, as small steps of a graph that is not yet merged.
 
-A method of `Lowering` has the name and the signature of the torch function that it stands for.
+A method `torch_name` has the signature of the torch function that it stands for. Those for layers with weights, pools
+and attention are here, and the others in the base classes.
 """
 
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from dataclasses import replace
+from functools import partial, reduce
+from math import prod
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from qemu_tidl import nn as device_nn
 from qemu_tidl.engine.source import Norm
 from qemu_tidl.engine.state import LayerState
-from qemu_tidl.frontends.from_torch.constants import Constant, ConstantAffine, evaluated
-from qemu_tidl.frontends.from_torch.sketch import Activations, Passage, Sketch
+from qemu_tidl.frontends.from_torch.arithmetic import SWAP_FIX
+from qemu_tidl.frontends.from_torch.constants import Constant, ConstantAffine
+from qemu_tidl.frontends.from_torch.moves import Moves
+from qemu_tidl.frontends.from_torch.sketch import Activations
 from qemu_tidl.graph import ops
-from qemu_tidl.graph.graph import Activation
-from qemu_tidl.nn.base import DeviceModule, Refusal
-from qemu_tidl.nn.carrier import RESHAPES, pair
+from qemu_tidl.nn.carrier import pair
+from qemu_tidl.nn.joins import Elementwise
+from qemu_tidl.nn.linear import ChannelLinear
 from qemu_tidl.targets.base import HOST_FIX
 
 _ALIASES = {
-    "view": "reshape", "flatten": "reshape", "squeeze": "reshape", "unsqueeze": "reshape", "view_as": "reshape",
-    "clone": "contiguous", "float": "contiguous", "to": "contiguous", "type_as": "contiguous",
-    "truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub",
-    "clip": "clamp", "clamp_min": "clamp", "concat": "cat", "concatenate": "cat", "maximum": "max",
-    "iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div", "type": "contiguous",
-    "chunk": "split", "split_with_sizes": "split",
+    **dict.fromkeys(("view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"), "reshape"),
+    **dict.fromkeys(("clone", "float", "to", "type_as", "type"), "contiguous"),
+    **dict.fromkeys(("truediv", "true_divide", "divide", "itruediv"), "div"),
+    "multiply": "mul", "subtract": "sub", "iadd": "add", "isub": "sub", "imul": "mul", "expand_as": "expand",
+    "clip": "clamp", "clamp_min": "clamp", "concat": "cat", "concatenate": "cat", "maximum": "max", "minimum": "min",
+    "chunk": "split", "split_with_sizes": "split", "bmm": "matmul",
 }  # fmt: skip
+_FAMILIES = {
+    **dict.fromkeys(("silu", "sigmoid", "hardswish", "hardsigmoid", "gelu", "tanh", "mish", "elu", "erf"), "table"),
+    **dict.fromkeys(("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t"), "permute"),
+    **dict.fromkeys(("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"), "shuffle"),
+}
+"""Functions that share a method, which gets their name first."""
 _FIXES = {
-    **dict.fromkeys(("silu", "gelu", "hardswish", "mish", "elu"), "Use ReLU, ReLU6 or LeakyReLU, and fine-tune"),
-    **dict.fromkeys(("group_norm", "layer_norm", "instance_norm"), "Use BatchNorm2d, and fine-tune"),
+    "group_norm": SWAP_FIX,
+    "instance_norm": SWAP_FIX,
     "log_softmax": "Move it into the loss",
 }
 
 
-@dataclass(frozen=True)
-class Lowering:
-    sketch: Sketch
-    name: str
-    expected: Any
-    """What the call returned on the example."""
-    readers: set[str]
-    """The functions that read its result."""
-
+class Lowering(Moves):
     def lower(self, function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        method = getattr(self, "torch_" + _ALIASES.get(function, function), None)
-        if method is None:
+        family = "permute" if function == "getattr" and args[1] in ("T", "mT") else _FAMILIES.get(function)
+        own = getattr(self, "torch_" + _ALIASES.get(function, function), None)
+        if not (method := partial(getattr(self, family), function) if family else own):
             self._refuse(self.sketch.target.lacks(function, f"'{function}'"), _FIXES.get(function, HOST_FIX))
         try:
             inspect.signature(method).bind(*args, **kwargs)
         except TypeError:
             self._refuse(f"qemu_tidl has no '{function}' with these arguments")
         return method(*args, **kwargs)
-
-    def _refuse(self, problem: str, fix: str = HOST_FIX) -> NoReturn:
-        raise Refusal(self.name, problem, fix)
-
-    def _place(self, module: DeviceModule, *inputs: Any, op: ops.Op | None = None) -> Any:
-        if not all(isinstance(x, Activations) for x in inputs):
-            self._refuse("it takes a constant where qemu_tidl needs a tensor computed from the frame")
-        return self.sketch.place(self.name, module, inputs, op)
 
     # Layers with weights.
 
@@ -123,25 +118,20 @@ class Lowering:
         return self._place(deconv, input, op=deconv.op)
 
     def torch_linear(self, input: Activations, weight: Any, bias: Any = None) -> Any:
-        if self.expected.dim() != 2:
+        """On tokens it is a 1x1 convolution, which has a bias and a ReLU of its own on every device."""
+        (outputs, inputs), owner = self._parameter(weight)().shape, weight.owner
+        if input.norm:
+            bias = Constant(_bias_behind_norm, (weight, bias, input.norm[1]))
+            weight = Constant(operator.mul, (weight, input.norm[0]))
+        is_flat = input.shape == (input.view.stored[0], inputs)
+        if not (is_flat or self._rearranges):
             self._refuse("it is applied to the last axis of a map", "Flatten its input, or use a 1x1 convolution")
-        outputs, inputs = self._parameter(weight)().shape
-        return self._place(
-            self._sharing(device_nn.Linear, weight, bias, inputs, outputs), input, op=ops.Dense(inputs, outputs)
-        )
-
-    def torch_pad(
-        self, input: Activations, pad: Sequence[int], mode: str = "constant", value: float | None = None
-    ) -> Any:
-        left, right, top, bottom, *others = [*pad, 0, 0, 0, 0]
-        if any(pad) and (mode != "constant" or value or any(others) or self.readers != {"conv2d"}):
-            self._refuse(
-                f"it pads in mode '{mode}', and qemu_tidl pads only with zeros, inside a convolution",
-                "Use the convolution's own zero padding",
-            )
-        return replace(input, borders=(left, right, top, bottom)) if any(pad) else input
-
-    # Steps that merge into the layer before them.
+        module = self._sharing(device_nn.Linear if is_flat else ChannelLinear, weight, bias, inputs, outputs)
+        vars(module)["weight_owner"] = owner
+        if is_flat:
+            return self._place(module, input, op=ops.Dense(inputs, outputs))
+        aligned = self._aligned(input, -1, 0)
+        return aligned.restore(self._place(module, aligned.map, op=module.op))
 
     def torch_batch_norm(
         self,
@@ -156,91 +146,94 @@ class Lowering:
     ) -> Any:
         if training or not isinstance(running_mean, Constant):
             self._refuse("it always normalizes by the batch's statistics", "Let it track running statistics")
-        if isinstance(running_mean.owner, nn.modules.batchnorm._BatchNorm):
-            return self.sketch.affine(self.name, Norm(running_mean.owner), input)
         scale = Constant(_norm_scale, (running_var, weight, eps))
-        return self.sketch.affine(
-            self.name, ConstantAffine(scale, Constant(_norm_shift, (running_mean, scale, bias))), input
-        )
+        affine: Any = ConstantAffine(scale, Constant(_norm_shift, (running_mean, scale, bias)))
+        if isinstance(running_mean.owner, nn.modules.batchnorm._BatchNorm):
+            affine = Norm(running_mean.owner)
+        if self._has_channels_ready(input):
+            return self.sketch.affine(self.name, affine, input)
+        aligned = self._aligned(input, 1, 0)
+        return aligned.restore(self.sketch.affine(self.name, affine, aligned.map))
 
-    def _affine(self, x: Activations, scale: Any = 1.0, shift: Any = 0.0) -> Any:
-        scale, shift = _per_channel(scale), _per_channel(shift)
-        for term in (scale, shift):
-            sizes = (1,) * x.example.dim() + tuple(torch.as_tensor(evaluated(term)).shape)
-            batch, _, *rest = sizes[-x.example.dim() :]
-            if self.expected.shape != x.example.shape or max([batch, *rest]) > 1:
-                self._refuse("its constant varies over the map, and qemu_tidl takes one value per channel")
-        return x if (scale, shift) == (1, 0) else self.sketch.affine(self.name, ConstantAffine(scale, shift), x)
+    # Attention.
 
-    def torch_relu(self, input: Activations, inplace: bool = False) -> Any:
-        return self.sketch.activate(self.name, Activation.RELU, input)
-
-    def torch_relu6(self, input: Activations, inplace: bool = False) -> Any:
-        return self.sketch.activate(self.name, Activation.RELU6, input)
-
-    def torch_hardtanh(
-        self, input: Activations, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+    def torch_layer_norm(
+        self, input: Activations, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
     ) -> Any:
-        return self.torch_clamp(input, min_val, max_val)
+        self._require(ops.LayerNorm(eps), "layer_norm", "Use BatchNorm2d, and fine-tune")
+        count = 1 if isinstance(normalized_shape, int) else len(normalized_shape)
+        rows = self._aligned(input.reshaped((*input.shape[:-count], prod(input.shape[-count:]))), -1, 2)
+        result = rows.restore(self._place(Elementwise(ops.LayerNorm(eps)), rows.map)).reshaped(input.shape)
+        if weight is not None and count == 1 and self.readers == {"linear"}:
+            return replace(result, norm=(weight, bias))
+        return self._part("scale")._affine(result, 1.0 if weight is None else weight, 0.0 if bias is None else bias)
 
-    def torch_clamp(self, input: Activations, min: Any = None, max: Any = None) -> Any:
-        if min != 0 or max not in (None, 6, torch.inf):
-            self._refuse(f"it clamps to {min}..{max}, and qemu_tidl has only ReLU and ReLU6")
-        return self.torch_relu6(input) if max == 6 else self.torch_relu(input)
+    def torch_softmax(self, input: Activations, dim: int | None = None, _stacklevel: Any = 3, dtype: Any = None) -> Any:
+        if not self.sketch.target.has(ops.AxisSoftmax()):
+            return self._place(device_nn.Softmax(dim), input)
+        # Over the height, the compiler adds no layers of its own.
+        aligned = self._aligned(input, int(len(input.shape) not in (1, 3)) if dim is None else dim, 1)
+        return aligned.restore(self._place(Elementwise(ops.AxisSoftmax()), aligned.map))
 
-    def torch_leaky_relu(self, input: Activations, negative_slope: float = 0.01, inplace: bool = False) -> Any:
-        return self.sketch.activate(self.name, Activation.PRELU, input, Constant(float, (negative_slope,)))
+    def torch_matmul(self, input: Any, other: Any) -> Any:
+        if isinstance(other, Constant) and other().dim() == 2:
+            return self.torch_linear(input, Constant(Tensor.t, (other,)))
+        self._require(ops.MatrixProduct(), "bmm")
+        if isinstance(input, Constant) and input().dim() == 2 and len(other.shape) > 2:
+            return self._swapped(self.torch_linear(self._swapped(other), input))
+        if not (isinstance(input, Activations) and isinstance(other, Activations)) or len(input.shape) < 3:
+            self._refuse("it multiplies by a constant that is not one matrix, or across the frames of the batch")
+        if input.shape[:-2] != other.shape[:-2] or prod(input.shape[:-2]) % input.view.stored[0]:
+            self._refuse("its inputs differ in their leading axes, or those do not hold the batch")
+        count = prod(input.shape[:-2]) // input.view.stored[0]
+        matrices = (self._stored_as(x, (count, *x.shape[-2:])).stored for x in (input, other))
+        return self._place(device_nn.MatMul(), *matrices).reshaped((*input.shape[:-1], other.shape[-1]))
 
-    def torch_prelu(self, input: Activations, weight: Constant) -> Any:
-        if input.example.dim() == 2 and weight().numel() > 1:
-            self._refuse("it has a slope per feature of a flat tensor", "Use one slope")
-        return self.sketch.activate(self.name, Activation.PRELU, input, weight)
+    def _swapped(self, x: Activations) -> Activations:
+        return self._permuted(x, [*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2])
 
-    # Element-wise arithmetic.
+    def torch_scaled_dot_product_attention(
+        self,
+        query: Activations,
+        key: Activations,
+        value: Activations,
+        attn_mask: Any = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+    ) -> Any:
+        if is_causal or dropout_p or (isinstance(attn_mask, Constant) and not attn_mask().is_floating_point()):
+            self._refuse("qemu_tidl's attention has no dropout and no boolean mask", "Add the mask to the scores")
+        query = self._scaled(query, query.shape[-1] ** -0.5 if scale is None else scale)
+        # With the keys first, the scores lie as the softmax needs them.
+        scores = self._swapped(self._part("scores").torch_matmul(key, self._swapped(query)))
+        scores = scores if attn_mask is None else self._part("mask").torch_add(scores, attn_mask)
+        shares = self._part("softmax").torch_softmax(scores, -1)
+        return self._swapped(self.torch_matmul(self._swapped(value), self._swapped(shares)))
 
-    def _join(self, module: Any, a: Activations, b: Activations) -> Any:
-        if a.example.shape != b.example.shape:
-            shapes = " and ".join(ops.shape_text(x.example.shape[1:]) for x in (a, b))
-            self._refuse(f"it got {shapes}, and {self.sketch.target.lacks('broadcast', 'broadcast')}")
-        return self._place(module, a, b, op=module.op)
-
-    def _scaled(self, value: Any, factor: float) -> Any:
-        if factor == 1:
-            return value
-        if isinstance(value, Activations):
-            return self.sketch.affine(self.name + ".factor", ConstantAffine(factor), value)
-        return Constant(operator.mul, (value, factor))
-
-    def torch_add(self, input: Any, other: Any, alpha: float = 1) -> Any:
-        a, b = sorted((input, self._scaled(other, alpha)), key=lambda x: not isinstance(x, Activations))
-        return self._join(device_nn.Add(), a, b) if isinstance(b, Activations) else self._affine(a, shift=b)
-
-    def torch_sub(self, input: Any, other: Any, alpha: float = 1) -> Any:
-        return self.torch_add(input, other, -alpha)
-
-    def torch_neg(self, input: Activations) -> Any:
-        return self._affine(input, -1.0)
-
-    def torch_mul(self, input: Any, other: Any) -> Any:
-        a, b = sorted((input, other), key=lambda x: not isinstance(x, Activations))
-        return self._join(device_nn.Multiply(), a, b) if isinstance(b, Activations) else self._affine(a, scale=b)
-
-    def torch_div(self, input: Any, other: Any) -> Any:
-        if isinstance(other, Activations):
-            self._refuse(self.sketch.target.lacks("div", "division by a tensor"))
-        return self._affine(input, Constant(operator.truediv, (1.0, other)))
-
-    def torch_max(self, input: Any, other: Any) -> Any:
-        if not (isinstance(input, Activations) and isinstance(other, Activations)):
-            self._refuse("qemu_tidl's 'max' takes two tensors", "Use argmax, a max pool or ReLU")
-        return self._join(device_nn.Maximum(), input, other)
+    def torch_multi_head_attention_forward(self, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(nn.functional.multi_head_attention_forward).bind(*args, **kwargs).arguments
+        extras = ("bias_k", "add_zero_attn", "key_padding_mask", "attn_mask", "use_separate_proj_weight", "static_k")
+        if any(map(given.get, extras)) or len(given["query"].shape) != 3:
+            self._refuse("qemu_tidl's MultiheadAttention takes a batch, with no mask and no further keys")
+        (length, batch, width), heads, parts = given["query"].shape, given["num_heads"], []
+        for index, role in enumerate(("query", "key", "value")):
+            rows = slice(index * width, (index + 1) * width)
+            own = (
+                x and Constant(operator.getitem, (x, rows)) for x in (given["in_proj_weight"], given["in_proj_bias"])
+            )
+            x = self._part(role).torch_linear(given[role], *own)
+            parts.append(self._permuted(x.reshaped((*x.shape[:2], heads, width // heads)), (1, 2, 0, 3)))
+        mixed = self._part("mix").torch_scaled_dot_product_attention(*parts)
+        mixed = self._permuted(mixed, (2, 0, 1, 3)).reshaped((length, batch, width))
+        return self.torch_linear(mixed, given["out_proj_weight"], given["out_proj_bias"]), None
 
     # Pools.
 
     def _pool(self, module: Any, x: Activations) -> Any:
-        if x.example.dim() != 4:
+        if len(x.shape) != 4:
             self._refuse("it pools a flat tensor")
-        return self._place(module, x, op=module.op(tuple(x.example.shape[2:])))
+        return self._place(module, x, op=module.op(x.shape[2:]))
 
     def torch_max_pool2d(
         self,
@@ -252,9 +245,13 @@ class Lowering:
         ceil_mode: bool = False,
         return_indices: bool = False,
     ) -> Any:
-        return self._pool(
-            device_nn.MaxPool2d(kernel_size, stride or None, padding, dilation, return_indices, ceil_mode), input
-        )
+        if is_padded := any(input.borders):  # with minus infinity, so that a partial last window does the same
+            padding, ceil_mode = (pair(padding)[0] + input.borders[2], pair(padding)[1] + input.borders[0]), True
+        pool = device_nn.MaxPool2d(kernel_size, stride or None, padding, dilation, return_indices, ceil_mode)
+        result = self._pool(pool, input)
+        if is_padded and result.shape != self.expected.shape:
+            self._refuse("the padding in front of it is not one that a pool can have", "Use the pool's own padding")
+        return result
 
     def torch_avg_pool2d(
         self, input: Activations, kernel_size: Any, stride: Any = None, *args: Any, **kwargs: Any
@@ -262,83 +259,58 @@ class Lowering:
         return self._pool(device_nn.AvgPool2d(kernel_size, stride or None, *args, **kwargs), input)
 
     def torch_adaptive_avg_pool2d(self, input: Activations, output_size: Any) -> Any:
-        return self._pool(device_nn.AdaptiveAvgPool2d(output_size), input)
+        pool = device_nn.AdaptiveAvgPool2d(output_size)
+        return (
+            self._pool(pool, input)
+            if len(input.shape) != 4 or pool.divides(input.shape[2:])
+            else self._place(pool, input)
+        )
 
     def torch_adaptive_max_pool2d(self, input: Activations, output_size: Any, return_indices: bool = False) -> Any:
         return self._pool(device_nn.AdaptiveMaxPool2d(output_size, return_indices), input)
 
+    def torch_adaptive_avg_pool1d(self, input: Activations, output_size: Any) -> Any:
+        if self.expected.shape[-1] != 1:
+            self._refuse("qemu_tidl's pool over one axis has one output")
+        return self.torch_mean(input, -1, keepdim=True)
+
     def _reduce(self, function: str, pool: Any, x: Activations, dim: Any, keepdim: bool) -> Any:
-        if x.half_reduced and dim in (2, -1) and not keepdim:
+        if x.half_reduced:
+            if dim not in (2, -1) or keepdim:
+                self._refuse("qemu_tidl reduces only over height and width at once")
             x, dim = replace(x, half_reduced=False), (2, 3)
-        elif dim in (2, 3, -1, -2) and not keepdim and self.readers == {function} and x.example.dim() == 4:
+        elif dim in (2, 3, -1, -2) and not keepdim and self.readers == {function} and len(x.shape) == 4:
             return replace(x, half_reduced=True)
-        if x.half_reduced or not isinstance(dim, Sequence) or sorted(axis % 4 for axis in dim) != [2, 3]:
+        merged, _ = self._merged(x, sorted(axis % len(x.shape) for axis in ([dim] if isinstance(dim, int) else dim)))
+        count, stored = merged.shape[-1], x.view.stored[1:]
+        is_ready = merged.view.is_in_order and len(stored) == 3 and prod(stored[1:]) == count
+        if not (is_ready or self._rearranges):
             self._refuse("qemu_tidl reduces only over height and width at once")
-        pooled = self._pool(pool, x)
-        return pooled if keepdim else replace(self, name=self.name + ".flatten").torch_reshape(pooled)
+        if prod(merged.shape[:-1]) % x.view.stored[0]:
+            self._refuse("it works across the frames of the batch", "The device runs one frame: move it into the loss")
+        rows = max(side for side in range(1, int(count**0.5) + 1) if count % side == 0)
+        as_map = x if is_ready else self._stored_as(merged, (prod(stored) // count, rows, count // rows))
+        return self._part("flatten")._reshaped(self._pool(pool, as_map.stored), tuple(self.expected.shape))
+
+    def _sum_of_stack(self, x: Activations, dim: Any, keepdim: bool) -> Activations:
+        assert x.stack
+        if keepdim or not isinstance(dim, int) or dim % (len(x.shape) + 1) != x.stack[0]:
+            self._refuse("it reduces a stack over another axis than the new one", "Add its tensors one by one")
+        return reduce(self.torch_add, x.stack[1])
 
     def torch_mean(self, input: Activations, dim: Any, keepdim: bool = False) -> Any:
+        if input.stack:
+            return self._scaled(self._sum_of_stack(input, dim, keepdim), 1 / len(input.stack[1]))
         return self._reduce("mean", device_nn.AdaptiveAvgPool2d(1), input, dim, keepdim)
+
+    def torch_sum(self, input: Activations, dim: Any, keepdim: bool = False) -> Any:
+        if input.stack:
+            return self._sum_of_stack(input, dim, keepdim)
+        mean = self._reduce("", device_nn.AdaptiveAvgPool2d(1), input, dim, keepdim)
+        return self._scaled(mean, prod(input.shape) / self.expected.numel())
 
     def torch_amax(self, input: Activations, dim: Any, keepdim: bool = False) -> Any:
         return self._reduce("amax", device_nn.AdaptiveMaxPool2d(1), input, dim, keepdim)
-
-    # Layers that move values.
-
-    def torch_contiguous(self, input: Activations, *args: Any, **kwargs: Any) -> Any:
-        if self.expected.dtype != input.example.dtype and not self.expected.is_floating_point():
-            self._refuse(f"it casts to {self.expected.dtype}")
-        return input
-
-    def torch_detach(self, input: Activations) -> Any:
-        return self._place(Passage(ops.Detach()), input)
-
-    def torch_dropout(self, input: Activations, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-        return self._place(device_nn.Dropout(p), input, op=ops.Dropout()) if p else input
-
-    def torch_dropout2d(self, input: Activations, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-        return self._place(device_nn.Dropout2d(p), input, op=ops.Dropout()) if p else input
-
-    def torch_reshape(self, input: Activations, *args: Any, **kwargs: Any) -> Any:
-        before, after = input.example.shape, self.expected.shape
-        if after == before:
-            return input
-        if len(before) == 4 and after == (*before[:2], before[2] * before[3]):  # N x C x pixels, on the way to N x C
-            if self.readers in ({"mean"}, {"amax"}):
-                return replace(input, half_reduced=True)
-            if self.readers and self.readers <= RESHAPES:
-                return input
-        if after != (before[0], before[1:].numel()):
-            self._refuse(f"it reshapes {ops.shape_text(before)} to {ops.shape_text(after)}; qemu_tidl only flattens")
-        return self._place(device_nn.Flatten(), input, op=ops.Flatten())
-
-    def torch_cat(self, tensors: Sequence[Activations], dim: int = 0) -> Any:
-        return tensors[0] if len(tensors) == 1 else self._place(device_nn.Concat(dim), *tensors)
-
-    def torch_split(self, input: Activations, *args: Any, **kwargs: Any) -> Any:
-        channels = [part.shape[1] for part in self.expected]
-        if input.example.dim() != 4 or sum(channels) != input.example.shape[1]:
-            self._refuse("qemu_tidl splits only a map's channels")
-        return self._place(device_nn.Slice(channels), input)
-
-    def torch_getitem(self, input: Activations, index: Any) -> Any:
-        shape, index = input.example.shape, list(index) if isinstance(index, tuple) else [index]
-        if Ellipsis in index:
-            at = index.index(Ellipsis)
-            index[at : at + 1] = [slice(None)] * (len(shape) + 1 - len(index))
-        if len(shape) != 4 or not all(isinstance(part, slice) and part.step in (None, 1) for part in index):
-            self._refuse("qemu_tidl can only take a range of a map's channels, rows and columns")
-        frames, channels, rows, columns = (
-            range(n)[part] for n, part in zip(shape, index + [slice(None)] * 4, strict=False)
-        )
-        if len(frames) != shape[0]:
-            self._refuse("it selects frames of the batch")
-        if len(channels) != shape[1]:
-            counts = [channels.start, len(channels), shape[1] - channels.stop]
-            input = self._place(device_nn.Slice([count for count in counts if count]), input)[bool(channels.start)]
-        if (len(rows), len(columns)) != shape[2:]:
-            input = self._place(device_nn.Crop((rows.start, columns.start), (len(rows), len(columns))), input)
-        return input
 
     def torch_interpolate(
         self,
@@ -350,26 +322,16 @@ class Lowering:
         recompute_scale_factor: bool | None = None,
         antialias: bool = False,
     ) -> Any:
-        return self._place(device_nn.Upsample(tuple(self.expected.shape[2:]), None, mode, align_corners), input)
-
-    def torch_softmax(self, input: Activations, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
-        return self._place(device_nn.Softmax(dim), input)
+        wanted = tuple(self.expected.shape[2:])
+        factors = pair(scale_factor) if scale_factor and not recompute_scale_factor and len(wanted) == 2 else None
+        if factors and any(n * factor % 1 for n, factor in zip(input.shape[2:], factors, strict=True)):
+            self._refuse("its scale_factor gives no whole size", "State the size")
+        if antialias and min(map(operator.sub, wanted, input.shape[2:])) < 0:
+            self._refuse("it shrinks with antialias", "Use an average pool")
+        return self._place(device_nn.Upsample(wanted, None, mode, align_corners), input)
 
     def torch_argmax(self, input: Activations, dim: int, keepdim: bool = False) -> Any:
         return self._place(device_nn.ArgMax(dim, keepdim), input)
-
-
-def _per_channel(term: Any) -> Any:
-    """Without the rows and columns of a constant that only repeats itself over them, as `expand_as` leaves it."""
-    if not isinstance(term, Constant) or not isinstance(value := term(), Tensor) or value.dim() < 3:
-        return term
-    is_fixed = not any(isinstance(source, Tensor) for source in term.state())
-    repeats = value.stride()[-2:] == (0, 0) or (is_fixed and bool((value == value[..., :1, :1]).all()))
-    return (
-        Constant(operator.getitem, (term, (..., slice(1), slice(1))))
-        if repeats and value.shape[-2:] != (1, 1)
-        else term
-    )
 
 
 def _norm_scale(variance: Tensor, weight: Tensor | None, eps: float) -> Tensor:
@@ -378,3 +340,8 @@ def _norm_scale(variance: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 
 def _norm_shift(mean: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
     return (0 if bias is None else bias) - mean * scale
+
+
+def _bias_behind_norm(weight: Tensor, bias: Tensor | None, shift: Tensor | None) -> Tensor:
+    moved = weight.new_zeros(len(weight)) if shift is None else (weight * shift).sum(1)
+    return moved if bias is None else moved + bias

@@ -26,6 +26,8 @@ class Known:
     on_device: bool = False
     data_ids: Any = None
     """Of the device's tensors that hold its value. None if a merge has left none."""
+    views: Any = None
+    """For each of those, how the value lies in it, unless that is as it is stored."""
     layers: set[int] = field(default_factory=set)
     """The indices of the device's layers that do its work."""
     entrance: int | None = None
@@ -46,12 +48,17 @@ class Catalog:
         counts: Counter[Hashable] = Counter()
         for node in _tensor_nodes(traced):
             value, own = traced.values[node], assembly.on_device.get(node)
-            known = Known(_frame(value), own is not None, layers={layer_of[x] for x in assembly.steps.get(node, ())})
+            known = Known(
+                _frame(value),
+                own is not None,
+                layers={layer_of[x] for x in assembly.steps.get(node, ()) if x in layer_of},
+            )
             pairs = zip(tree_leaves(own), tree_leaves(value), strict=False)
             if own is not None and all(
-                isinstance(x, Activations) and x.data_id in intact and x.is_plain(y) for x, y in pairs
+                isinstance(x, Activations) and x.data_id in intact and x.shows(y) for x, y in pairs
             ):
                 known.data_ids = tree_map(lambda x: x.data_id, own)
+                known.views = tree_map(lambda x: x.own_view, own)
             if node in assembly.entered:
                 known.entrance = assembly.entered[node].data_id
             copied = [x for x in node.all_input_nodes if own is not None and assembly.on_device.get(x) is own]
@@ -124,7 +131,8 @@ def _signature(traced: Traced, node: fx.Node, known: dict[fx.Node, Known]) -> Ha
         return "varies" if traced.numbers.of(x) else repr(traced.values[x])
 
     # A dropout is the same layer whether it acts or not. A reshape may state its batch's size.
-    kwargs = {key: x for key, x in node.kwargs.items() if key != "training" or op_name(node) not in DROPOUTS}
+    is_alike = op_name(node) in DROPOUTS or (op_name(node) == "multi_head_attention_forward" and not node.args[10])
+    kwargs = {key: x for key, x in node.kwargs.items() if key != "training" or not is_alike}
     args = node.args[:1] if op_name(node) in ("view", "reshape") else node.args
     owner = None if node.op == "get_attr" else traced.owner(node)[0]
     return owner, op_name(node), _frame(traced.values[node]), repr(fx.map_arg((args, kwargs), part))

@@ -1,7 +1,7 @@
 """The module that `prepare` returns."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from qemu_tidl.errors import TidlError
 from qemu_tidl.frontends.from_torch import hooks
 from qemu_tidl.frontends.from_torch.assembly import Options
 from qemu_tidl.frontends.from_torch.assumptions import Backup
+from qemu_tidl.frontends.from_torch.calls import Call
 from qemu_tidl.frontends.from_torch.probing import are_close, float_result, probes
 from qemu_tidl.frontends.from_torch.repertoire import Repertoire
 from qemu_tidl.frontends.from_torch.script import Script
@@ -100,12 +101,33 @@ class Prepared(nn.Module):
     def _positions(self) -> list[str]:
         return [name for name in self._modules if name != self._repertoire.added]
 
-    def forward(self, *arguments: Any) -> Any:
-        return self._script(arguments)(arguments)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """It takes what the float model takes. The first parameters are the frames, as many as the example has."""
+        if args and isinstance(args[0], Mapping):
+            return self._take_batch(args, kwargs)
+        script, arguments = self._script(args, kwargs)
+        return script(arguments)
+
+    def _take_batch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A model that takes either frames or a whole batch picks the frames out, and calls itself on them."""
+        try:
+            return type(self._repertoire.model).forward(self, *args, **kwargs)
+        except (TypeError, AttributeError) as error:
+            raise TidlError(f"The model's forward fails on a dict ({error}). Pass the frames as a tensor.") from error
 
     @uncompiled
-    def _script(self, arguments: Sequence[Any]) -> Script:
-        return self._repertoire.script(self, arguments, quiet=active_tape.get() is not None)
+    def _script(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Script, Sequence[Any]]:
+        """With the arguments that it takes."""
+        count = self.argument_count
+        if kwargs or len(args) > count:
+            try:
+                bound = inspect.signature(self._repertoire.model.forward).bind(*args, **kwargs)
+            except TypeError as error:
+                raise TidlError(f"The model's forward does not take these arguments: {error}.") from None
+            args, kwargs = bound.args, bound.kwargs
+        frames, (call, extras) = args[:count], Call.of(args[count:], kwargs)
+        script = self._repertoire.script(self, frames, call, extras, quiet=active_tape.get() is not None)
+        return script, [*frames, *extras]
 
     def own_recording(self, arguments: Sequence[Tensor]) -> Recording:
         return self._repertoire.record(self, arguments)

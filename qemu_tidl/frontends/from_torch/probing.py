@@ -5,13 +5,15 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.frontends.from_torch.assumptions import fields_of
+from qemu_tidl.frontends.from_torch.calls import PLAIN, Call
 from qemu_tidl.nn.base import Refusal
 
 _FEW_FRAMES = 2
+"""With one, a trace could not tell which axis is the batch."""
 
 
 class Signature(NamedTuple):
@@ -34,12 +36,14 @@ class Signature(NamedTuple):
         return torch.zeros((), dtype=self.dtype, device=device).expand(self.batch, *self.frame)
 
 
-def probes(given: Sequence[Signature], example_batch: int, arguments: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def probes(
+    given: Sequence[Signature], example_batch: int, arguments: Sequence[Tensor], keeps_batch: bool = False
+) -> Iterator[list[Tensor]]:
     """Noise, since an example of zeros would hide any fault. Then what models that fail on it may take."""
     batch = given[0].batch
-    counts = dict.fromkeys([min(_FEW_FRAMES, batch), batch, example_batch, 1])
+    counts = dict.fromkeys([_FEW_FRAMES, batch, example_batch, 1])
     for draw in (torch.randn, torch.rand):
-        for count in counts if all(x.batch == batch for x in given) else [batch]:
+        for count in counts if all(x.batch == batch for x in given) and not keeps_batch else [batch]:
             generator = torch.Generator().manual_seed(0)
             yield [_noise(x, count if x.shape[:1] == (batch,) else None, draw, generator) for x in arguments]
     yield [x.detach().float() if x.is_floating_point() else x.clone() for x in arguments]
@@ -56,9 +60,9 @@ def _noise(like: Tensor, count: int | None, draw: Any, generator: torch.Generato
     return like[:1].expand(shape).clone() if like.dim() else like.clone()  # indices, say, of unknown limits
 
 
-def float_result(model: nn.Module, arguments: Sequence[Tensor]) -> Any:
+def float_result(model: nn.Module, arguments: Sequence[Tensor], call: Call = PLAIN, extras: Sequence[Any] = ()) -> Any:
     try:
-        result = model(*(argument.clone() for argument in arguments))
+        result = call.made(model, copied(arguments), copied(extras))
     except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
         shapes = ", ".join(str(tuple(argument.shape)) for argument in arguments)
         raise TidlError(
@@ -70,6 +74,11 @@ def float_result(model: nn.Module, arguments: Sequence[Tensor]) -> Any:
             "The float model returns NaN or infinite values on the example. Check its weights and the example."
         )
     return result
+
+
+def copied(arguments: Sequence[Any]) -> list[Any]:
+    """A model may write to its arguments."""
+    return list(tree_map_only(Tensor, lambda x: x.detach().clone(), list(arguments)))
 
 
 def are_close(expected: Any, actual: Any, tolerance: float) -> bool:

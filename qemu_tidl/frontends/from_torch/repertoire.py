@@ -18,6 +18,7 @@ from qemu_tidl.fixed.sums import without_autocast
 from qemu_tidl.frontends.from_torch import hooks
 from qemu_tidl.frontends.from_torch.assembly import Assembly, Options
 from qemu_tidl.frontends.from_torch.assumptions import Assumptions, Backup, Chance, Place
+from qemu_tidl.frontends.from_torch.calls import PLAIN, Call
 from qemu_tidl.frontends.from_torch.constants import constants_of, evaluated
 from qemu_tidl.frontends.from_torch.device_part import Wired
 from qemu_tidl.frontends.from_torch.homes import Homes
@@ -38,6 +39,7 @@ _TORCH_OWN = set(dir(nn.Module())) - {"training", "forward"}
 
 
 class Entry(NamedTuple):
+    call: Call
     assumptions: Assumptions
     batch: int | None
     """The only size of batch that it serves, if the model's code made that a plain number."""
@@ -76,8 +78,10 @@ class Repertoire:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sizes": {}}
 
-    def script(self, prepared: nn.Module, arguments: Sequence[Any], quiet: bool) -> Script:
-        size, entry = self._find(prepared, arguments)
+    def script(
+        self, prepared: nn.Module, arguments: Sequence[Any], call: Call, extras: Sequence[Any], quiet: bool
+    ) -> Script:
+        size, entry = self._find(prepared, arguments, call, extras)
         if not quiet:
             refuse_errors(size.refusals)
         script = entry.quiet if quiet else entry.script
@@ -109,14 +113,16 @@ class Repertoire:
         vars(self.model).update({name: value for name, value in vars(prepared).items() if name not in own})
         vars(self.model)["_modules"] = {name: x for name, x in prepared._modules.items() if name != self.added}
 
-    def _find(self, prepared: nn.Module, arguments: Sequence[Any]) -> tuple[_Size, Entry]:
+    def _find(
+        self, prepared: nn.Module, arguments: Sequence[Any], call: Call = PLAIN, extras: Sequence[Any] = ()
+    ) -> tuple[_Size, Entry]:
         if len(arguments) != len(self.example):
             raise TidlError(f"The model was prepared for {len(self.example)} inputs, and got {len(arguments)}.")
         given = tuple(map(Signature.of, arguments))
         frames, batch = tuple(x[1:] for x in given), given[0].batch
         for key in ((frames, None), (frames, batch)):
             for entry in self._sizes[key].entries if key in self._sizes else ():
-                if entry.batch in (None, batch) and entry.assumptions.hold():
+                if entry.call == call and entry.batch in (None, batch) and entry.assumptions.hold():
                     return self._use(key, entry), entry
         with _aside(given[0].device):
             if not all(size.assumptions.hold() for size in list(self._sizes.values())[-1:]):
@@ -127,10 +133,10 @@ class Repertoire:
                     size, entry = self._deploy(prepared, given, arguments)
                 self._sizes[frames, entry.batch] = size
                 self._use((frames, entry.batch), entry)
-                if entry.assumptions.hold():
+                if call == PLAIN and entry.assumptions.hold():
                     return size, entry
-            traced, _, _ = self._trace(prepared, given, arguments)
-            entry = self._entry(prepared, size.deployment, traced, constants_of(traced))
+            traced, _, _ = self._trace(prepared, given, arguments, call, extras)
+            entry = self._entry(prepared, size.deployment, traced, constants_of(traced), call)
         return self._use(next(key for key, x in self._sizes.items() if x is size), entry), entry
 
     def _use(self, key: Hashable, entry: Entry) -> _Size:
@@ -147,23 +153,30 @@ class Repertoire:
         return size
 
     def _trace(
-        self, prepared: nn.Module, given: Sequence[Signature], arguments: Sequence[Tensor]
+        self,
+        prepared: nn.Module,
+        given: Sequence[Signature],
+        arguments: Sequence[Tensor],
+        call: Call = PLAIN,
+        extras: Sequence[Any] = (),
     ) -> tuple[Traced, list[Tensor], Any]:
         """With the arguments that it was made on, and the float model's result on those if that can be compared."""
         self.synchronize(prepared)
         model, failure = self.model, None
         watchers = {x: hooks.Watchers(path, x, self.traced_hooks) for path, x in model.named_modules()}
         has_result = not any(isinstance(module, DeviceModule) for module in watchers)  # which have none
-        for trial in probes(given, self.example[0].batch, arguments):
+        subject = Subject(model, prepared, self.options.host, watchers, self.options.target, call)
+        # Labels fit only the batch that they came with.
+        for trial in probes(given, self.example[0].batch, arguments, keeps_batch=bool(extras)):
             backup = Backup(model)
             try:
                 with hooks.only_traced_hooks(model, self.traced_hooks):
                     for module in watchers:
                         module.training &= not isinstance(module, _BatchNorm)  # which follow their mode as they run
                     chance = Chance()
-                    expected = float_result(model, trial) if has_result else None
+                    expected = float_result(model, trial, call, extras) if has_result else None
                     expected = None if chance.was_used() and any(x.training for x in watchers) else expected
-                    traced = trace(Subject(model, prepared, self.options.host, watchers, self.options.target), trial)
+                    traced = trace(subject, trial, extras)
                 if not traced.fixes_batch or len(trial[0]) == given[0].batch:
                     if expected is not None and not are_close(expected, traced.values[traced.result], 1e-3):
                         refuse_other_function()
@@ -193,7 +206,7 @@ class Repertoire:
         if is_edited := modules != self._modules:
             homes.vacate()
         deployment = Deployment(layers, assembly.outputs, Catalog(assembly), assembly.provenance())
-        entry = self._entry(prepared, deployment, traced, constants)
+        entry = self._entry(prepared, deployment, traced, constants, PLAIN)
         backup = Backup(self.model)
         recording = entry.quiet.record([x.clone() for x in trial], deployment.provenance)
         backup.restore()
@@ -222,13 +235,13 @@ class Repertoire:
             warn("The model's layers have changed, so its calibration is dropped. Calibrate it again.")
 
     def _entry(
-        self, prepared: nn.Module, deployment: Deployment, traced: Traced, constants: dict[fx.Node, Any]
+        self, prepared: nn.Module, deployment: Deployment, traced: Traced, constants: dict[fx.Node, Any], call: Call
     ) -> Entry:
         quiet = Scripting(deployment, traced, effects=False).script()
         script = Scripting(deployment, traced, effects=True).script() if traced.effects else quiet
         assumptions = Assumptions(self._places(prepared, traced, of_mode=True), _numbers(traced, constants))
         return Entry(
-            assumptions, len(traced.values[traced.arguments[0]]) if traced.fixes_batch else None, script, quiet
+            call, assumptions, len(traced.values[traced.arguments[0]]) if traced.fixes_batch else None, script, quiet
         )
 
     def _places(self, prepared: nn.Module, traced: Traced, of_mode: bool) -> Iterator[Place]:

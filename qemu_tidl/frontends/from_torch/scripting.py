@@ -22,6 +22,7 @@ from qemu_tidl.frontends.from_torch.matching import Catalog, Known, Match
 from qemu_tidl.frontends.from_torch.script import Instruction, Routine, Script, Slot, with_frees
 from qemu_tidl.frontends.from_torch.sketch import Passage
 from qemu_tidl.frontends.from_torch.tracing import Traced, ancestors
+from qemu_tidl.frontends.from_torch.views import View
 from qemu_tidl.graph import ops
 from qemu_tidl.nn.base import DeviceModule, Refusal
 from qemu_tidl.nn.boundary import Input
@@ -60,6 +61,9 @@ class _Emitter:
                 args, kwargs = fx.map_arg((call.args, call.kwargs), operands.__getitem__)  # type: Any, Any
                 self.slots[node] = self._add(self._function(node, call.function), args, kwargs)
 
+    def shown(self, stored: Slot, view: View | None) -> Slot:
+        return self._add(view.shown, (stored,)) if view else stored
+
     def _add(self, function: Callable[..., Any], args: Any, kwargs: Any = None) -> Slot:
         self.instructions.append(Instruction(function, args, dict(kwargs or {}), result := next(self.new_slots)))
         return result
@@ -84,6 +88,7 @@ class Scripting:
         """For each entrance, the host's tensor."""
         self._entrance_of: dict[fx.Node, fx.Node] = {}
         self._detours: dict[fx.Node, Wired] = {}
+        self._detour_views: dict[fx.Node, View | None] = {}
         self._rerouted: dict[tuple[int, int], fx.Node] = {}
         """By a layer's index and the tensor that it reads in `eval()`: the detour that it reads here."""
         self._refuse_lost_layers()
@@ -115,6 +120,8 @@ class Scripting:
         part = DevicePart(entrances, layers, [renamed.get(x, x) for x in self.deployment.outputs], list(leaving))
         entering = tuple(emitter.slots[feeds[entrance.number]] for entrance in entrances)
         emitter.instructions.append(Instruction(part, entering, {}, tuple(leaving.values())))
+        for node in exits:
+            emitter.slots[node] = tree_map(emitter.shown, emitter.slots[node], self._views(node))
         emitter.emit(late, self._entrance_of.__getitem__)
         instructions = with_frees(emitter.instructions, result := emitter.slots[traced.result])
         return Script(instructions[:first], instructions[first], instructions[first + 1 :], result)
@@ -124,6 +131,9 @@ class Scripting:
         if node in self._detours:
             return self._detours[node].outputs[0]
         return self.match.twins[node].data_ids if self.match.on_device(node) else None
+
+    def _views(self, node: fx.Node) -> Any:
+        return self._detour_views[node] if node in self._detours else self.match.twins[node].views
 
     def _inputs(self, node: fx.Node) -> list[fx.Node]:
         if self._exit(node) is not None or node in self.traced.arguments:
@@ -167,7 +177,11 @@ class Scripting:
             emitter.slots |= dict.fromkeys(starts, Slot(0))
             emitter.emit(nodes, lambda _: starts[0])
             routine = Routine(with_frees(emitter.instructions, emitter.slots[end]), emitter.slots[end])
-            module = Passage(ops.Detour(routine, traced.values[end].dim()), traced.name(end)).train()
+            view = self._detour_views[end] = known.views
+            detour = ops.Detour(routine, traced.values[end].dim())
+            if view:
+                detour = ops.Detour(partial(_in_view, view, routine), len(view.stored))
+            module = Passage(detour, traced.name(end)).train()
             self._detours[end] = Wired(module, (known.data_ids,), (next(self._numbers),))
         return starts[0]
 
@@ -189,6 +203,9 @@ class Scripting:
                     layers.append(Wired(Passage(ops.Detach(), f"{module.name}.detach"), (number,), (renamed[number],)))
                 own = (detour for detour in self._detours.values() if detour.inputs == (number,))
                 layers += [detour._replace(inputs=(renamed.get(number, number),)) for detour in own]
+        read = {number for layer in layers for number in layer.inputs}
+        if lost := [end for end, detour in self._detours.items() if detour.outputs[0] not in read]:
+            raise self._refusal(lost[0], "it lies between steps that the device runs as one layer")
         return layers, renamed
 
     def _refuse_lost_layers(self) -> None:
@@ -220,6 +237,10 @@ class Scripting:
             f"train() differs from eval() here{f', at {line},' if line else ''} and {problem}",
             "Make that code the same in both modes, or keep its module in eval()",
         )
+
+
+def _in_view(view: View, routine: Routine, stored: Tensor) -> Tensor:
+    return view.put_back(routine(view.shown(stored)))
 
 
 def _in_training(module: nn.Module) -> nn.Module:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qemu_tidl.engine.node import Symbol, user_sizes
 from qemu_tidl.engine.source import Affine
+from qemu_tidl.frontends.from_torch.views import View
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.graph.merge import merge
@@ -21,29 +22,66 @@ from qemu_tidl.nn.scale import Scale
 from qemu_tidl.targets.base import HOST_FIX, Target
 
 
+class Curve(NamedTuple):
+    """A tensor as a fixed function of each value of an earlier one."""
+
+    origin: "Activations"
+    values: Tensor
+    """Of that function, at a few points."""
+    has_table: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Activations:
     """A tensor that is computed on the device."""
 
     data_id: int
     example: Tensor
-    """Only its shape and type count."""
+    """As the device stores it. Only its shape and type count."""
+    own_view: View | None = None
+    curve: Curve | None = None
+    # What its readers have yet to take over.
     borders: Borders = (0, 0, 0, 0)
-    """Zero padding that the convolution which reads it has yet to take over."""
+    """Padding, for a convolution or a max pool."""
     half_reduced: bool = False
     """Whether it is on its way to a global pool that the model spells in two steps."""
+    is_expanded: bool = False
+    stack: tuple[int, tuple["Activations", ...]] | None = None
+    """The new axis and all the tensors, for a sum."""
+    norm: tuple[Any, Any] | None = None
+    """A LayerNorm's weight and bias, for a Linear."""
 
-    def is_plain(self, value: Tensor) -> bool:
-        """Whether the device's tensor is the model's `value`, and does not wait for a later step to become it."""
-        return self.example.shape == value.shape and not (any(self.borders) or self.half_reduced)
+    @property
+    def view(self) -> View:
+        return self.own_view or View.of(self.example.shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """As the model has it."""
+        return self.view.shape
+
+    @property
+    def stored(self) -> "Activations":
+        return Activations(self.data_id, self.example) if self.own_view else self
+
+    def seen_as(self, view: View) -> "Activations":
+        return Activations(self.data_id, self.example, None if view.is_plain else view)
+
+    def reshaped(self, shape: Sequence[int]) -> "Activations":
+        return self.seen_as(self.view.reshaped(shape))
+
+    def shows(self, value: Tensor) -> bool:
+        """Whether its view is the model's `value`, and does not wait for a later step to become it."""
+        waits = any(self.borders) or self.half_reduced or self.is_expanded or self.stack or self.norm
+        return self.shape == value.shape and self.view.keeps_frames_apart and not waits
 
 
 class Passage(DeviceModule):
-    """An op that only training runs."""
+    """An op that only moves values, or that only training runs."""
 
     ranged = False
 
-    def __init__(self, op: ops.TrainingOnly, name: str = "") -> None:
+    def __init__(self, op: ops.Move, name: str = "") -> None:
         super().__init__()
         self.op, self.name = op, name
         self.eval()
@@ -71,6 +109,16 @@ def frame_shape(example: Tensor) -> ops.Shape:
     return (sizes[0], sizes[1], sizes[2]) if len(sizes) == 3 else (1, prod(sizes[:-1]), prod(sizes[-1:]))
 
 
+def _as_stored(example: Tensor, batch: int) -> Tensor:
+    if (
+        (example.dim() in (2, 4) and len(example) == batch)
+        or example.numel() % batch
+        or not example.is_floating_point()
+    ):
+        return example
+    return example.new_zeros(()).expand(batch, 1, 1, example.numel() // batch)
+
+
 class Sketch:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -83,11 +131,16 @@ class Sketch:
         self._examples: list[Tensor] = []
         self._names: dict[str, int] = {}
         """Each step's last data id."""
+        self._droppable: set[str] = set()
 
     @property
     def names(self) -> list[str]:
         """Of the steps so far."""
         return list(self._names)
+
+    def may_drop(self) -> None:
+        """The last step is left out if nothing comes to read it."""
+        self._droppable.add(self._layers[-1].name)
 
     def enter(self, name: str, module: Input, example: Tensor) -> Activations:
         return self._add(name, ops.Input(frame_shape(example)), [], [example], self._modules, module)[0]
@@ -127,9 +180,25 @@ class Sketch:
     def refuse(self, name: str, problem: str, fix: str, inputs: Sequence[Activations], value: Any) -> Any:
         """Returns `value` with a tensor of the device's in the place of each of its own."""
         examples = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-        op = ops.Unsupported(tuple(map(frame_shape, examples)), problem, fix, all(x.dim() == 2 for x in examples))
-        outputs = iter(self._add(name, op, inputs, examples, self._modules, Refused(op)))
-        return tree_map_only(Tensor, lambda _: next(outputs), value)
+        stored = [_as_stored(x, len(inputs[0].example)) for x in examples]
+        op = ops.Unsupported(tuple(map(frame_shape, stored)), problem, fix, all(x.dim() == 2 for x in stored))
+        outputs = iter(self._add(name, op, inputs, stored, self._modules, Refused(op)))
+
+        def seen(x: Tensor) -> Activations:
+            output = next(outputs)
+            return output.reshaped(x.shape) if output.example.numel() == x.numel() else output
+
+        return tree_map_only(Tensor, seen, value)
+
+    def takes_affine(self, x: Activations) -> bool:
+        """Whether a value per entry of axis 1 fits: a flat tensor has one channel, unless a Linear layer made it."""
+        data_id = x.data_id
+        for layer in reversed(self._layers) if len(x.shape) == 2 else ():
+            if data_id in layer.outputs:
+                if not isinstance(op := self._inner.get(layer.name, layer.op), ops.Scale | ops.Dropout):
+                    return isinstance(op, ops.Dense)
+                data_id = layer.inputs[0]
+        return len(x.shape) != 2
 
     def affine(self, name: str, affine: Affine, x: Activations) -> Activations:
         return self._add(name, ops.Scale(frame_shape(x.example)[0]), [x], [x.example], self._affines, affine)[0]
@@ -163,7 +232,12 @@ class Sketch:
 
     def merged(self, outputs: Sequence[int], kept: Sequence[int]) -> tuple[Graph, dict[str, nn.Module]]:
         """The device's layers, and by name the module that runs each. Nothing merges across a `kept` tensor."""
-        graph = merge(Graph(tuple(self._layers), (*outputs, *kept)), self.target.merges_pool)
+        layers, read = [], {*outputs, *kept}
+        for layer in reversed(self._layers):
+            if layer.name not in self._droppable or read.intersection(layer.outputs):
+                layers.append(layer)
+                read.update(layer.inputs)
+        graph = merge(Graph(tuple(layers[::-1]), (*outputs, *kept)), self.target.merges_pool)
         graph = Graph(graph.layers, tuple(outputs))
         # The layers of one module count as what they are, where their readers are concerned.
         opened = Graph(tuple(replace(x, op=self._inner.get(x.name, x.op)) for x in graph.layers), graph.outputs)

@@ -8,11 +8,12 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, partialmethod
 from itertools import chain
 from pathlib import Path
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, t
 
 from qemu_tidl.errors import TidlError
 from qemu_tidl.frontends.from_torch.assumptions import Backup, Chance, fields_of, noting_reads
+from qemu_tidl.frontends.from_torch.calls import Call
 from qemu_tidl.frontends.from_torch.dependence import (
     Aliases,
     Numbers,
@@ -31,6 +33,7 @@ from qemu_tidl.frontends.from_torch.dependence import (
     storage_of,
 )
 from qemu_tidl.frontends.from_torch.hooks import Watchers, makes_weight
+from qemu_tidl.frontends.from_torch.probing import copied
 from qemu_tidl.nn.base import DeviceModule, Refusal, torch_class
 from qemu_tidl.nn.boundary import Input, Output
 from qemu_tidl.nn.carrier import Carrier
@@ -39,6 +42,7 @@ from qemu_tidl.nn.work import Work, WorkCounter
 from qemu_tidl.targets.base import Target
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
+_LIBRARY_NAMES = ("torch.", "qemu_tidl.", "builtins")
 
 _CUSTOM_APPLY = torch.autograd.Function.apply.__code__
 
@@ -116,11 +120,12 @@ class Subject(NamedTuple):
     """The modules that stay whole, for the host."""
     watchers: Mapping[nn.Module, Watchers]
     target: Target
+    call: Call
 
 
-def trace(subject: Subject, arguments: Sequence[Tensor]) -> Traced:
+def trace(subject: Subject, frames: Sequence[Tensor], extras: Sequence[Any]) -> Traced:
     """It leaves nodes in the attributes that the model sets, so the caller must restore those."""
-    tracer = _Tracer(subject, [argument.clone() for argument in arguments])
+    tracer = _Tracer(subject, copied(frames), copied(extras))
     try:
         with torch.enable_grad():
             graph = tracer.trace(_Root(tracer))
@@ -197,6 +202,16 @@ class _Instance:
         return instance
 
 
+class _Whole:
+    """A function that could not be traced."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.__name__ = function, function.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
 def unchanged(x: Any) -> Any:
     return x
 
@@ -220,6 +235,12 @@ class _Proxy(fx.Proxy):
         value, varies = traced.values[node], Varies.NEVER
         if node not in traced.from_arguments:
             traced.concretized.append((node, convert))
+        elif node in traced.numbers.from_extras:
+            varies = (
+                Varies.NEVER
+                if convert is len and isinstance(value, tuple) and node not in traced.arguments
+                else Varies.VALUES
+            )
         elif isinstance(value, Tensor):
             varies = traced.numbers.axes(node)[0] if convert is len else Varies.VALUES
         elif convert is not len:
@@ -259,12 +280,12 @@ class _Proxy(fx.Proxy):
 
 
 class _Tracer(fx.Tracer):
-    def __init__(self, subject: Subject, example: list[Tensor]) -> None:
+    def __init__(self, subject: Subject, example: list[Tensor], extras: list[Any]) -> None:
         super().__init__()
         values: dict[fx.Node, Any] = {}
         self.traced = Traced(Numbers(values, len(example[0]) if example[0].dim() else 1), values)
-        self.model, self._shown, self._leaves, self._watchers, self._target = subject
-        model, self._example = subject.model, example
+        self.model, self._shown, self._leaves, self._watchers, self._target, self._call = subject
+        model, self._example, self._frame_count = subject.model, example + extras, len(example)
         state = [*model.named_parameters(), *model.named_buffers()]
         self._paths = {id(tensor): f"model.{path}" for path, tensor in state}
         attributes = [x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor)]
@@ -277,12 +298,49 @@ class _Tracer(fx.Tracer):
 
     def run_model(self, arguments: list[fx.Proxy]) -> None:
         self.traced.arguments = [argument.node for argument in arguments]
+        frames, extras = arguments[: self._frame_count], arguments[self._frame_count :]
+        self.traced.numbers.from_extras.update(x.node for x in extras)
+        if extras:
+            self._watch_methods()
         backup, chance = Backup(self.model), Chance()
         with noting_reads(self._note_read):
-            result = self.model(*arguments)
+            result = self._call.made(self.model, frames, extras)
         self._refuse_chance(chance)
         self._repeat_writes(backup)
         self._pack(unchanged, tree_map(self._rebuilt, result))
+
+    def _watch_methods(self) -> None:
+        for module in self.model.modules():
+            for kind in type(module).__mro__:
+                for name, method in vars(kind).items() if not kind.__module__.startswith(_LIBRARY_NAMES) else ():
+                    if isinstance(method, FunctionType) and not hasattr(nn.Module, name) and name not in vars(module):
+                        vars(module)[name] = partial(self._enter_method, getattr(module, name))
+
+    def _enter_method(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A loss that branches on its labels stays one call, on the host."""
+        nodes = (x.node for x in tree_leaves((args, kwargs)) if isinstance(x, fx.Proxy))
+        if self._is_computing or self.traced.numbers.from_extras.isdisjoint(nodes):
+            return method(*args, **kwargs)
+        return self._traced_or_whole(method, args, kwargs)
+
+    def _traced_or_whole(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        undo = self._undoing(args, kwargs)
+        with suppress(Exception):
+            return function(*args, **kwargs)
+        undo()
+        return self.create_proxy("call_function", _Whole(function), args, kwargs)
+
+    def _undoing(self, args: Any, kwargs: Any) -> Callable[[], None]:
+        """Returns what takes back a failed attempt to trace a call."""
+        given = [(x, x.node) for x in tree_leaves((args, kwargs)) if isinstance(x, fx.Proxy)]
+        earlier = set(self.traced.effects)
+
+        def undo() -> None:
+            self.traced.effects = earlier
+            for proxy, node in given:
+                proxy.node = node
+
+        return undo
 
     def _repeat_writes(self, backup: Backup) -> None:
         """What `forward` stores in the model's attributes, every run stores."""
@@ -380,8 +438,7 @@ class _Tracer(fx.Tracer):
         return result
 
     def _enter_module(self, module: nn.Module, target: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        given = [(x, x.node) for x in tree_leaves((args, kwargs)) if isinstance(x, fx.Proxy)]
-        earlier, watchers = set(self.traced.effects), self._watchers[module]
+        undo, watchers = self._undoing(args, kwargs), self._watchers[module]
         # Asking costs as much as tracing a layer, and torch's own layers draw no such number.
         chance = None if type(module).__module__.startswith("torch.nn.") else Chance()
         try:
@@ -401,9 +458,7 @@ class _Tracer(fx.Tracer):
                 self._add_effect(watchers.call_after, args, kwargs, result)
         except Exception as error:
             # As one opaque call, it lets the rest be traced and checked, and can run on the host.
-            self.traced.effects = earlier
-            for proxy, node in given:
-                proxy.node = node
+            undo()
             if chance:
                 chance.restore()
             result = self.create_proxy("call_module", target, args, kwargs)
@@ -411,6 +466,8 @@ class _Tracer(fx.Tracer):
         return result
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **options: Any) -> fx.Proxy:
+        if _is_wrapped(target):
+            return self._traced_or_whole(target, args, kwargs)  # type: ignore[no-any-return]
         proxy = super().create_proxy(kind, target, args, kwargs, *more, **options)
         first, values = args[0] if args else None, self.traced.values
         if isinstance(values[proxy.node], str | torch.dtype | torch.device):  # which torch takes only as they are
@@ -489,6 +546,12 @@ class _Tracer(fx.Tracer):
         except TidlError:
             original = torch_class(type(module))
             return tree_leaves(args)[0].clone() if original is nn.Module else original.forward(module, *args, **kwargs)
+
+
+def _is_wrapped(function: Any) -> bool:
+    """Whether its module has asked `torch.fx` not to look inside, which a trace with values can."""
+    is_foreign = isinstance(function, FunctionType) and not function.__module__.startswith(_LIBRARY_NAMES)
+    return is_foreign and getattr(function.__globals__.get(function.__name__), "__wrapped__", None) is function
 
 
 def _version(tensor: Tensor) -> int:

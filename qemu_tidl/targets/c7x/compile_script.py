@@ -14,6 +14,17 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 MODEL = HERE / "model.onnx"
 RANGES = "advanced_options:quant_params_proto_path"
+STAND_INS = {"HardSwish": "Softsign", "Mish": "Softplus"}
+"""onnxruntime takes these apart unless a provider claims them, as TI's does. It leaves the others whole."""
+
+
+def renamed(model: bytes, operators: "dict[str, str]") -> bytes:
+    import onnx
+
+    parsed = onnx.load_from_string(model)
+    for node in parsed.graph.node:
+        node.op_type = operators.get(node.op_type, node.op_type)
+    return parsed.SerializeToString()
 
 
 def compile_into(artifacts: Path, scratch: Path) -> int:
@@ -44,7 +55,7 @@ def compile_into(artifacts: Path, scratch: Path) -> int:
     basic = onnxruntime.SessionOptions()
     basic.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     basic.optimized_model_filepath = str(scratch / "offered.onnx")
-    onnxruntime.InferenceSession(str(MODEL), basic, providers=["CPUExecutionProvider"])
+    onnxruntime.InferenceSession(renamed(MODEL.read_bytes(), STAND_INS), basic, providers=["CPUExecutionProvider"])
     return len(onnx.load(basic.optimized_model_filepath).graph.node)
 
 

@@ -6,13 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from qemu_tidl.errors import TidlError, blame
-from qemu_tidl.fixed.arrays import rounded_away
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
 from qemu_tidl.targets.base import Formula, Operand
-from qemu_tidl.targets.c7x import multiplier_path, shift_path
-from qemu_tidl.targets.c7x.record import C7xRecord, Declared, Job, Options, Peaks, Role, as_convolution, f32
+from qemu_tidl.targets.c7x import multiplier_path, normalizing, shift_path, tables
+from qemu_tidl.targets.c7x.record import C7xRecord, Declared, Job, Options, Peaks, Range, Role, as_convolution, f32
 
 
 def derive(job: Job) -> C7xRecord:
@@ -20,6 +19,10 @@ def derive(job: Job) -> C7xRecord:
         return C7xRecord(job.declared, Formula(job.declared.arrives, ties_away=True))
     if isinstance(job.op, ops.Pointwise):
         return _table(job, job.op)
+    if isinstance(job.op, ops.AxisSoftmax):
+        return normalizing.softmax(job, job.op)
+    if isinstance(job.op, ops.LayerNorm):
+        return normalizing.layer_norm(job, job.op)
     if job.op.has_range:
         return replace(multiplier_path.derive(job), multiplies=True) if job.role.multiplies else shift_path.derive(job)
     if isinstance(job.op, ops.ArgMax):
@@ -28,15 +31,32 @@ def derive(job: Job) -> C7xRecord:
 
 
 def _table(job: Job, op: ops.Pointwise) -> C7xRecord:
-    source, (scale,) = job.inputs[0].format, job.scales
+    source, (scale,), shift = job.inputs[0].format, job.scales, 0
     if job.role.multiplies:
-        output = multiplier_path.output_format(job)
+        low, high = (
+            f32(np.clip(end, *tables.BOUNDS.get(op.name, (-np.inf, np.inf)))) for end in job.declared.range[:2]
+        )
+        limited = replace(job.declared, bounds=Range(low, high, clips=False))
+        output = multiplier_path.output_format(replace(job, declared=limited))
     else:
-        _, output = shift_path.output_stage(job, scale * f32(1 << job.bits - 1))
-    real = ((np.arange(source.low, source.high + 1) - source.zero_point).astype(f32) / scale).astype(np.float64)
-    levels = rounded_away(op.function(real, np) * output.inverse_scale + output.zero_point)
-    table = levels.clip(output.low, output.high).astype(f32)
-    return C7xRecord(job.declared, Formula(output, table=table), multiplies=job.role.multiplies)
+        shift, output = shift_path.output_stage(
+            job, scale * f32(1 if op.name in tables.NEVER_FINER else 1 << job.bits - 1)
+        )
+    formula, wraps = tables.formula_of(op, job.options.soc, source, output, shift)
+    caveat = None
+    if problem := tables.fault(op, job.options.soc, job.bits, job.role.multiplies):
+        caveat = "table-fault", problem, "Export the model with qt.export, which writes another form"
+    elif wraps:
+        problem = "the device's formula for it does not saturate, so some of its outputs wrap around"
+        caveat = "table-wraps", problem, "Give it a range that covers the function over all of its input's range"
+    return C7xRecord(job.declared, formula, {"shift": shift}, job.role.multiplies, caveat)
+
+
+def _widening(declared: Declared, source: C7xRecord) -> C7xRecord:
+    """It inherits its input's shift, and so shrinks the values where that is over 15."""
+    shift = 0 if source.multiplies else source.stored.get("shift", source.formula.shift)
+    output = replace(source.formula.output, bits=16)
+    return C7xRecord(declared, Formula(output, multiplier=min(1 << shift, 32767), shift=shift))
 
 
 def compile_graph(
@@ -55,6 +75,9 @@ def compile_graph(
     for layer, declared, role in zip(layers, declarations, roles, strict=True):
         if known and (format := known.get(layer.outputs[0])):
             records.append(C7xRecord(declared, Formula(format, ties_away=True)))
+        elif isinstance(layer.op, ops.Copy) and layer.op.widens:
+            source = records[layers.index(graph.producers[layer.inputs[0]])]
+            records.append(_widening(declared, source))
         else:
             ids = layer.inputs[:1] if isinstance(layer.op, ops.MatMul) else layer.inputs
             operands, readers = [Operand(formats[i], graph.shapes[i]) for i in ids], _readers(graph, layer)

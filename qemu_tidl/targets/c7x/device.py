@@ -61,7 +61,7 @@ class Device:
         """Those of an export. Under type 4 no accuracy level keeps the scales."""
         assert self.scale_type is not None
         prequantized = self.scale_type == 4 and self.bits == 8 and not self.layers_16bit
-        return Options(self.scale_type, self.scale_type == 1, prequantized, self.soc != "tda4vm")
+        return Options(self.scale_type, self.scale_type == 1, prequantized, self.soc)
 
     @cached_property
     def paths(self) -> Paths:

@@ -14,7 +14,7 @@ from typing import Any
 from qemu_tidl.errors import TidlError
 from qemu_tidl.graph import ops
 from qemu_tidl.targets.base import ONNX_FILE, Network
-from qemu_tidl.targets.c7x import headroom, naming, prototxt, settings, windows
+from qemu_tidl.targets.c7x import compile_script, headroom, naming, prototxt, settings, windows
 from qemu_tidl.targets.c7x.device import Device
 from qemu_tidl.targets.c7x.onnx_writer import Writer, Written
 
@@ -153,7 +153,7 @@ def counterparts(network: Network, stored: Network) -> dict[int, int]:
         if holder := holders.get((name, size)) or holders.get((f"{name}:map", size)):
             found.setdefault(data_id, holder)
     for layer in graph.layers:
-        if isinstance(layer.op, ops.Flatten):
+        if isinstance(layer.op, ops.Flatten | ops.Reshape) and layer.inputs[0] in found:
             found.setdefault(layer.outputs[0], found[layer.inputs[0]])
     return {data_id: found[data_id] for data_id in graph.shapes if data_id in found}
 
@@ -162,6 +162,7 @@ def after_onnxruntime(model: bytes) -> bytes:
     """The graph as onnxruntime hands it to TI's provider, unless an application turns optimization off."""
     import onnxruntime
 
+    model = compile_script.renamed(model, compile_script.STAND_INS)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.log_severity_level, options.intra_op_num_threads = 3, 1
@@ -169,7 +170,7 @@ def after_onnxruntime(model: bytes) -> bytes:
     with TemporaryDirectory() as folder:
         options.optimized_model_filepath = str(path := Path(folder, ONNX_FILE))
         onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        return path.read_bytes()
+        return compile_script.renamed(path.read_bytes(), {new: old for old, new in compile_script.STAND_INS.items()})
 
 
 def companions(network: Network) -> dict[str, bytes]:

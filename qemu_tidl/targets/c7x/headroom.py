@@ -7,7 +7,7 @@ from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Graph, Layer
 from qemu_tidl.graph.window import Window
 from qemu_tidl.targets.base import Formula, Network, Operand
-from qemu_tidl.targets.c7x import shift_path, windows
+from qemu_tidl.targets.c7x import compiler, shift_path, windows
 from qemu_tidl.targets.c7x.record import C7xRecord, Declared, Job, Options, Peaks, Range, Role, f32
 
 _MOST_HALVINGS = 24
@@ -17,7 +17,7 @@ _PIXEL_COPY = ops.Pool("max", Window((3, 3), padding=(1, 1)))
 
 
 def with_scales_kept(network: Network, options: Options) -> Network:
-    """An input's or a PReLU's range only sets a shift and cuts nothing off, so a narrower one makes up for it.
+    """A range that no Clip states only sets a shift, so a narrower one makes up for it.
 
     Where none does, a layer that copies goes behind it, and hides the bias.
     """
@@ -27,7 +27,8 @@ def with_scales_kept(network: Network, options: Options) -> Network:
     steps: list[tuple[Layer, C7xRecord]] = []
     for layer, record in zip(graph.layers, network.records, strict=True):
         is_converter = not layer.inputs and record.declared.bounds is not None and not record.multiplies
-        if options.keep_scales or not (is_converter or record.declared.slope is not None):
+        is_unclipped = isinstance(layer.op, ops.Pointwise | ops.MatrixProduct) and not record.multiplies
+        if options.keep_scales or not (is_converter or is_unclipped or record.declared.slope is not None):
             steps.append((layer, record))
             continue
         readers = [records[reader.outputs] for reader in _direct_readers(graph, layer.outputs[0])]
@@ -53,7 +54,7 @@ def _direct_readers(graph: Graph, data_id: int, shape: ops.Shape | None = None) 
     shape = shape or graph.shapes[data_id]
     for reader in graph.consumers[data_id]:
         wanted = (reader.op.in_features, 1, 1) if isinstance(reader.op, ops.Dense) else graph.shapes[data_id]
-        if isinstance(reader.op, ops.Flatten):
+        if isinstance(reader.op, ops.Flatten | ops.Reshape):
             yield from _direct_readers(graph, reader.outputs[0], shape)
         elif wanted == shape and not windows.gets_pad(reader.op, shape):
             yield reader
@@ -71,7 +72,7 @@ def _narrowed(
     for halvings in range(_MOST_HALVINGS):
         declared = replace(record.declared, bounds=Range(low / 2**halvings, high / 2**halvings, clips=False))
         if (
-            shift_path.derive(Job(layer.op, inputs, declared, peaks, role, options, False, finest)).formula.output
+            compiler.derive(Job(layer.op, inputs, declared, peaks, role, options, False, finest)).formula.output
             == output
         ):
             return replace(record, declared=declared)

@@ -9,18 +9,25 @@ import numpy as np
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.targets.base import HOST_FIX, Finding, Network, unlisted
-from qemu_tidl.targets.c7x import shift_path, windows
+from qemu_tidl.targets.c7x import shift_path, tables, windows
 from qemu_tidl.targets.c7x.device import Device
 from qemu_tidl.targets.c7x.record import C7xRecord, values_of
+from qemu_tidl.targets.c7x.roles import kind_of
 
 _Breach = tuple[Literal["error", "warning"], str, str, str]
 """Severity, code, problem, fix."""
 
 LISTED = (
     ops.Input, ops.Conv, ops.Deconv, ops.Dense, ops.Scale, ops.Pool, ops.GlobalPool, ops.Eltwise, ops.Concat, ops.Slice,
-    ops.Crop, ops.Resize, ops.Flatten, ops.ArgMax,
+    ops.Crop, ops.Resize, ops.Flatten, ops.ArgMax, ops.Pointwise, ops.Reshape, ops.Transpose, ops.Part, ops.Pad,
+    ops.MatrixProduct, ops.AxisSoftmax, ops.LayerNorm,
 )  # fmt: skip
 GROUPED_DECONV_FROM = "11_02_00_00"
+FIRST_FIRMWARE = {
+    "silu": "11_00_07_00", **dict.fromkeys(("hardswish", "mish", "log"), "10_00_04_00"),
+    **dict.fromkeys(("neg", "cos", "atan"), "10_01_06_00"),
+}  # fmt: skip
+"""That has a function as one table layer."""
 
 MOST_JOINED = 24
 """The inputs that a compiled layer has room for."""
@@ -43,6 +50,11 @@ def supports(target: Device, op: ops.Op, shape: ops.Shape) -> bool:
             return (window.kernel, window.stride) != ((1, 1), (1, 1))
         case ops.GlobalPool():
             return shape[1:] != (1, 1)
+        case ops.Pointwise():  # where some layers have 16 bits, this one may come to have them too
+            return not any(_table_fault(target, op, bits) for bits in {target.bits, *[16] * bool(target.layers_16bit)})
+        case ops.Transpose(order=order):
+            # It has six axes, the batch included, and cannot move the last one into the first two.
+            return len(order) <= 4 or (len(order) == 5 and order[0] != 4 and target.firmware >= "10_01_04_00")
     return True
 
 
@@ -72,8 +84,8 @@ def _layer(target: Device, layer: Layer, graph: Graph, bits: int) -> Iterator[_B
             yield "error", "unsupported", op.problem, op.fix
         case _ if cause := unlisted(op, LISTED):
             yield "error", "not-emulated", cause, HOST_FIX
-        case ops.Eltwise(kind="max"):
-            yield "error", "not-emulated", "qemu_tidl does not emulate this device's element-wise maximum", HOST_FIX
+        case ops.Pointwise() if problem := _table_fault(target, op, bits):
+            yield "error", "table-fault", problem, "Use another activation"
         case ops.Input() if bits > target.bits:
             problem = "layers_16bit needs it at 16 bits, and the compiler keeps an input at the network's width"
             yield "error", "input-bits", problem, "Name only layers behind the first convolution, or use bits=16"
@@ -81,9 +93,14 @@ def _layer(target: Device, layer: Layer, graph: Graph, bits: int) -> Iterator[_B
             yield "error", "argmax-channels", f"its {shape[0]} indices do not fit {bits} bits", HOST_FIX
         case ops.Resize(factor=factor) if factor.bit_count() != 1:
             yield "error", "resize-factor", f"it resizes by {factor}", "Use a power of two"
-        case ops.Resize(mode="bilinear", factor=factor) if factor > 4:
-            problem = f"the device runs a bilinear resize by {factor} in stages, which is another function"
-            yield "error", "resize-factor", problem, "Stack resizes by 2 or 4"
+
+
+def _table_fault(target: Device, op: ops.Pointwise, bits: int) -> str | None:
+    if target.firmware < (first := FIRST_FIRMWARE.get(op.name, "")):
+        return f"firmware before {first} has no {op.name}"
+    if (op.name, bits, target.soc) == ("sigmoid", 8, "am62a"):
+        return "AM62A's sigmoid is up to five levels off, and under scale type 4 it saturates nearly everywhere"
+    return tables.fault(op, target.soc, bits, target.paths.can_multiply(kind_of(op), bits))
 
 
 def _mishandled(target: Device, op: ops.Op, shape: ops.Shape) -> windows.Refusal | None:

@@ -13,7 +13,7 @@ from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation, Graph, Layer
 from qemu_tidl.graph.window import Window
 from qemu_tidl.targets.base import Evidence, Formula, Network, Operand
-from qemu_tidl.targets.c7x import multiplier_path, net_layout, shift_path
+from qemu_tidl.targets.c7x import multiplier_path, net_layout, normalizing, shift_path, tables
 from qemu_tidl.targets.c7x.naming import INTEGER_SIDE
 from qemu_tidl.targets.c7x.net_layout import Entry
 from qemu_tidl.targets.c7x.record import C7xRecord, Declared, Range, f32
@@ -23,9 +23,13 @@ _TYPES = {
     0: "Data", 1: "Convolution", 2: "Pooling", 5: "EltWise", 6: "InnerProduct", 7: "SoftMax", 8: "BatchNorm",
     11: "Deconv2D", 12: "Concat", 14: "Slice", 15: "Crop", 16: "Flatten", 18: "ArgOp", 19: "DetectionOutput",
     21: "Resize", 24: "DepthToSpace", 26: "Pad", 28: "OdOutputReformat", 29: "DataConvert", 32: "Reduce",
-    38: "Reshape", 39: "ConstData", 41: "Transpose",
+    38: "Reshape", 39: "ConstData", 41: "Transpose", 42: "LayerNorm",
 }  # fmt: skip
 _RELU, _PRELU, _RELU6, _CLIP = 1, 2, 3, 4
+_TABLES = {5: "sigmoid", 6: "tanh", 9: "gelu", 10: "leakyrelu", 32: "silu"}
+"""The activations whose numbers are known."""
+_STORED_TABLE = 4
+_JOINS: Any = "product", "sum", "max"
 _SCALE_TYPES = {2: 0, 3: 1, 6: 4}
 # Whose fields are known only from TI's headers, with no file to check them on.
 _UNSEEN = ops.Part | ops.Crop | ops.Resize | ops.ArgMax
@@ -115,8 +119,10 @@ class _Reader:
             return ops.Constant(shape) if kind == "ConstData" else ops.Input(shape)
         source = inputs[0]
         changed = [axis for axis in range(3) if source[axis] != shape[axis]]
-        if entry.word(entry.activation_at) not in range(_CLIP + 1):
-            raise _NotEmulated("with a table activation")
+        if (code := entry.word(entry.activation_at)) not in range(_CLIP + 1):
+            if kind != "BatchNorm":
+                raise _NotEmulated("with a table activation")
+            return ops.Pointwise(_TABLES.get(code, f"number {code}"))
         if prod(entry.dimensions[:-3]) > 1 and kind not in ("Reshape", "Transpose", "DataConvert", "EltWise"):
             raise _NotEmulated("on more than one map")
         match kind:
@@ -128,8 +134,14 @@ class _Reader:
                 return ops.Gemm(entry.word(48), entry.word(52))
             case "InnerProduct" if self._is_matrix(entry.inputs[1], source[2], shape[2]) and not entry.word(104):
                 return ops.MatMul(source[2], shape[2])
-            case "EltWise" if entry.word(8) in (0, 1) and len(inputs) == 2:
-                return ops.Eltwise("sum" if entry.word(8) else "product", broadcasts=inputs[0] != inputs[1])
+            case "InnerProduct" if len(inputs) == 2:
+                return ops.MatrixProduct(bool(entry.word(104)))
+            case "EltWise" if entry.word(8) in (0, 1, 2) and len(inputs) == 2:
+                return ops.Eltwise(_JOINS[entry.word(8)], broadcasts=inputs[0] != inputs[1])
+            case "LayerNorm" if entry.word(0) == 5 and 0 <= entry.real(4) < 1:
+                return ops.LayerNorm(float(entry.real(4)))
+            case "SoftMax" if entry.word(12) in (4, 5):
+                return ops.AxisSoftmax(entry.word(12) - 3, bool(entry.word(16)))
             case "Concat":
                 return ops.Concat(changed[0] if changed else 0)
             case "Pooling":
@@ -177,6 +189,8 @@ class _Reader:
                 {"shift": shift},
                 self.target.scale_type == 4,
             )
+        if op.has_range and not op.accumulates:
+            return C7xRecord(declared, self._nonlinear(op, entry, operands[0], output, shift))
         if not op.accumulates:
             if not isinstance(op, ops.ArgMax) and replace(operands[0].format, bits=output.bits) != output:
                 raise _NotEmulated("that changes the scale")
@@ -196,6 +210,19 @@ class _Reader:
             stored |= self._scales(layer, entry, bits, stored["weight"]) if isinstance(op, ops.Weighted) else {}
             formula = shift_path.formula_of(op, operands, bits, stored, shift, output)
         return C7xRecord(declared, formula, stored, multiplies)
+
+    def _nonlinear(self, op: ops.Op, entry: Entry, source: Operand, output: Format, shift: int) -> Formula:
+        if isinstance(op, ops.AxisSoftmax):
+            return normalizing.softmax_formula(op, self.target.soc, source.format, output)
+        if isinstance(op, ops.LayerNorm):
+            return normalizing.layer_norm_formula(op, source, output)
+        assert isinstance(op, ops.Pointwise)
+        at = entry.activation_at + 16
+        if entry.type_at >= at + 12 and entry.words(at + 4, 2) == (256, _STORED_TABLE) and source.format.bits == 8:
+            return Formula(output, table=entry.pointed(at, output.dtype, 256).astype(f32))
+        if op.name not in _TABLES.values() or op.name == "leakyrelu" or source.format.bits != output.bits:
+            raise _NotEmulated("with a table activation")
+        return tables.formula_of(op, self.target.soc, source.format, output, shift)[0]
 
     def _parameters(self, layer: Layer, entry: Entry, bits: int) -> dict[str, Any]:
         op = layer.op

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -23,7 +24,9 @@ from qemu_tidl.targets.c7x.twins import Twins
 _PURPOSE = "For TI's compiler, with compile_options.json. Elsewhere its results are only close to the device's."
 _NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 _BILINEAR = {"mode": "linear", "coordinate_transformation_mode": "half_pixel"}
-_WITHOUT_RANGE = ("Reshape", "Slice", "MaxPool", "Resize", "ArgMax")
+_OPSETS = {"HardSwish": 14, "Mish": 18}
+_TABLES = {"hardsigmoid": "HardSigmoid", "hardswish": "HardSwish"}
+_WITHOUT_RANGE = ("Reshape", "Transpose", "Slice", "MaxPool", "Resize", "ArgMax")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,10 @@ class Written:
     format: Format
 
 
+def _operator(op: ops.Pointwise) -> str:
+    return _TABLES.get(op.name, op.name.title())
+
+
 class Writer:
     """The node that writes a tensor has that tensor's name."""
 
@@ -48,6 +55,8 @@ class Writer:
         self._tensors: dict[int, Written] = {}
         self._maps: dict[int, Written] = {}
         """For a flat tensor, its values as C x 1 x 1, if a layer wrote them so."""
+        tables = (_operator(layer.op) for layer in self.graph.layers if isinstance(layer.op, ops.Pointwise))
+        self._opset = max([13, *(_OPSETS.get(kind, 0) for kind in tables)])
         self._file, self._twins = onnx.GraphProto(name="model"), Twins()
         for layer, record in zip(self.graph.layers, network.records, strict=True):
             self._layer(layer, record)
@@ -62,9 +71,13 @@ class Writer:
         graph = onnx.GraphProto(name="model", node=self._file.node, input=self._file.input)
         graph.output.extend(declared.pop(name) for name in self._outputs)
         graph.value_info.extend(declared.values())
-        opsets = [helper.make_opsetid("", 13)]
+        opsets = [helper.make_opsetid("", self._opset)]
         model = helper.make_model(
-            graph, opset_imports=opsets, ir_version=7, producer_name="qemu_tidl", doc_string=_PURPOSE
+            graph,
+            opset_imports=opsets,
+            ir_version=7 + (self._opset > 14),
+            producer_name="qemu_tidl",
+            doc_string=_PURPOSE,
         )
         model.graph.initializer.extend(self._file.initializer)
         return model.SerializeToString()
@@ -93,8 +106,8 @@ class Writer:
             self._parts(layer, op)
         else:
             inputs = [self._tensor(source) for source in layer.inputs]
-            is_flat = len(inputs[0].dimensions) == 2 or isinstance(op, ops.Flatten) or getattr(op, "flat", False)
-            result = replace(result, dimensions=(1, dimensions[3])) if is_flat else result
+            if not isinstance(op, ops.ArgMax):
+                result = replace(result, dimensions=(1, *dimensions[5 - self.graph.ranks[data_id] :]))
             self._tensors[data_id] = self._op(layer, inputs, declared, result)
 
     def _tensor(self, data_id: int) -> Written:
@@ -128,7 +141,28 @@ class Writer:
                     x = self._reshape(flat, f"{result.name}:input", x.dimensions)
                 return self._weighted(op, x, declared, result)
             case ops.Eltwise():
-                return self._clipped({"sum": "Add", "product": "Mul"}[op.kind], names, result)
+                for index, data_id in enumerate(layer.inputs):
+                    gate = self.graph.producers[data_id]
+                    if gate.op == ops.Pointwise("sigmoid") and gate.inputs[0] in layer.inputs:  # it would become a SiLU
+                        names[index] = self._apart(inputs[index], f"{result.name}:gate").name
+                return self._clipped({"sum": "Add", "product": "Mul"}.get(op.kind, op.kind.title()), names, result)
+            case ops.MatrixProduct():
+                return self._node("MatMul", names, result)
+            case ops.AxisSoftmax():
+                return self._node("Softmax", names, result, axis=op.axis + 1)
+            case ops.LayerNorm():
+                return self._layer_norm(op, x, result)
+            case ops.Reshape():
+                return self._reshape(x, result.name, result.dimensions)
+            case ops.Transpose():
+                return self._transposed(op, x, result)
+            case ops.Part():
+                return self._slice(x, result.name, op.axis + 1, op.start, op.stop - op.start)
+            case ops.Pad(borders=(left, right, top, bottom)):
+                pads = self._constant(result.name, "pads", np.array([0, 0, top, left, 0, 0, bottom, right], np.int64))
+                padded = self._node("Pad", [x.name, pads], replace(result, name=f"{result.name}:padded"))
+                # Merged into a reader, an uneven Pad would end up on the wrong side.
+                return self._reshape(padded, result.name, result.dimensions)
             case ops.Concat():
                 return self._clipped("Concat", names, result, axis=1 if len(x.dimensions) == 2 else op.axis + 1)
             case ops.Pool(window=window):
@@ -151,12 +185,63 @@ class Writer:
                     "Resize", [x.name, "", scales], result, **(_NEAREST if mode == "nearest" else _BILINEAR)
                 )
             case ops.Pointwise():
-                kind, attributes = op.onnx_node()
-                return self._node(kind, names, result, **attributes)
+                return self._table(op, x, result)
             case ops.ArgMax():
                 return self._node("ArgMax", names, result, axis=1, keepdims=1)
         assert isinstance(op, ops.Flatten)
         return self._reshape(x, result.name, result.dimensions)
+
+    def _table(self, op: ops.Pointwise, x: Written, result: Written) -> Written:
+        name, step = result.name, partial(self._step, result)
+        if op.name not in ("silu", "gelu"):
+            attributes = {key: value for key, value in (("alpha", op.alpha), ("beta", op.beta)) if value}
+            return self._node(_operator(op), [x.name], result, **attributes)
+        # The compiler makes one layer of exactly these nodes.
+        if op.name == "silu":
+            x = self._apart(x, f"{name}:apart") if self._twins.has("Sigmoid", [x.name], {}) else x
+            return self._node("Mul", [x.name, step("Sigmoid", x.name)], result)
+        root, one, half = (
+            self._constant(name, role, np.array(n, f32)) for role, n in (("root", 2**0.5), ("one", 1), ("half", 0.5))
+        )
+        x = self._apart(x, f"{name}:apart") if self._twins.has("Div", [x.name, root], {}) else x
+        return self._node(
+            "Mul", [step("Mul", x.name, step("Add", step("Erf", step("Div", x.name, root)), one)), half], result
+        )
+
+    def _layer_norm(self, op: ops.LayerNorm, x: Written, result: Written) -> Written:
+        """Spelled out, since the compiler gives ONNX's operator a further layer for its weight."""
+        name, step = result.name, partial(self._step, result)
+        two, epsilon = (
+            self._constant(name, role, np.array(n, f32)) for role, n in (("two", 2), ("epsilon", op.epsilon))
+        )
+        axes = [self._constant(name, "axes", np.array([-1]))] if self._opset >= 18 else []
+        column = replace(result, dimensions=(*result.dimensions[:-1], 1))
+        attributes: dict[str, Any] = {"keepdims": 1} if axes else {"keepdims": 1, "axes": [-1]}
+        x = self._apart(x, f"{name}:apart") if self._twins.has("ReduceMean", [x.name, *axes], attributes) else x
+        centred = step("Sub", x.name, self._step(column, "ReduceMean", x.name, *axes, **attributes))
+        variance = self._step(
+            replace(column, name=f"{name}:square"), "ReduceMean", step("Pow", centred, two), *axes, **attributes
+        )
+        return self._node(
+            "Div", [centred, self._step(column, "Sqrt", self._step(column, "Add", variance, epsilon))], result
+        )
+
+    def _step(self, result: Written, kind: str, *inputs: str, **attributes: Any) -> str:
+        """A node that becomes no layer of its own."""
+        self._append(kind, inputs, name := f"{result.name}:{kind}", result.dimensions, attributes)
+        return name
+
+    def _transposed(self, op: ops.Transpose, x: Written, result: Written) -> Written:
+        """With more axes than its neighbours have, so that onnxruntime does not push it through them."""
+        ones = max(1, 5 - len(op.order))
+        x = self._reshape(x, f"{result.name}:input", (1,) * ones + op.dimensions)
+        order = [*range(ones), *(axis + ones for axis in op.order)]
+        moved = replace(result, name=f"{result.name}:moved", dimensions=tuple(x.dimensions[axis] for axis in order))
+        return self._reshape(self._node("Transpose", [x.name], moved, perm=order), result.name, result.dimensions)
+
+    def _apart(self, x: Written, name: str) -> Written:
+        """The same tensor under another name. The compiler drops this Reshape again, once it has merged nodes."""
+        return self._reshape(x, name, x.dimensions, self._twins.new_spelling(x.name, x.dimensions))
 
     def _is_single_average(self, data_id: int) -> bool:
         op = self.graph.producers[data_id].op
@@ -220,10 +305,9 @@ class Writer:
 
     def _append(self, kind: str, inputs: Sequence[str], name: str, dimensions: Sequence[int], attributes: dict) -> None:
         if kind not in _WITHOUT_RANGE and self._twins.has(kind, inputs, attributes):
-            # Merged, the two would not keep their own ranges. The compiler drops this Reshape again.
+            # Merged, the two would not keep their own ranges.
             x = next(x for x in self.written if x.name == inputs[0])
-            apart = self._reshape(x, f"{name}:apart", x.dimensions, self._twins.new_spelling(x.name, x.dimensions))
-            inputs = [apart.name, *inputs[1:]]
+            inputs = [self._apart(x, f"{name}:apart").name, *inputs[1:]]
         self._twins.add_node(name, kind, inputs, attributes)
         self._file.node.append(helper.make_node(kind, inputs, [name], name, **attributes))
         element = TensorProto.INT64 if kind == "ArgMax" else TensorProto.FLOAT

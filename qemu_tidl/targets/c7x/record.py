@@ -16,6 +16,8 @@ from qemu_tidl.targets.base import Formula, Operand
 f32 = np.float32
 """The compiler's scales and ranges are float32, and so is each product and quotient of them."""
 
+_NEVER_NEGATIVE = ("sigmoid", "hardsigmoid", "abs", "exp")
+
 
 def as_convolution(op: ops.Op) -> ops.Op:
     """A Gemm never takes the multiplier path and a MatMul cannot be unsigned, so a Linear is a 1x1 convolution."""
@@ -29,8 +31,7 @@ class Options(NamedTuple):
     keep_scales: bool = False
     """Calibration flag 64: no scale gives way to a bias."""
     prequantized: bool = False
-    exact_uniform_scales: bool = False
-    """Off TDA4VM, a BatchNorm whose channels are all alike has rules of its own."""
+    soc: str = "tda4vm"
 
 
 class Role(NamedTuple):
@@ -153,11 +154,13 @@ class Job:
     def unsigned(self) -> bool:
         """Whether its activation or its inputs rule negative outputs out, on either path."""
         bounds = self.declared.range
+        if isinstance(self.op, ops.Pointwise):
+            return self.op.name in (_NEVER_NEGATIVE if self.role.multiplies else _NEVER_NEGATIVE[:1])
         if bounds.clips or self.rectifies:
             return self.rectifies or bool(bounds.low >= 0)
         if self.declared.arrives:
             return not self.declared.arrives.signed
-        inherits = not isinstance(self.op, ops.Weighted | ops.Input | ops.Pointwise)
+        inherits = not isinstance(self.op, ops.Weighted | ops.Input | ops.MatrixProduct)
         return inherits and not any(operand.format.signed for operand in self.inputs)
 
 

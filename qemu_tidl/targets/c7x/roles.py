@@ -16,7 +16,11 @@ _MULTIPLIES_FROM = {
     # The first firmware with the multiplier path, at 8 and at 16 bits.
     "input": (_ALWAYS, _ALWAYS),
     "conv": (_ALWAYS, "11_00_08_00"),
-    "table": ("09_02_08_09", "11_01_06_00"),
+    "leakyrelu": ("09_02_08_09", "11_01_06_00"),
+    "gelu": ("10_01_04_00", "11_01_06_00"),
+    "silu": ("11_00_08_00", "11_01_06_00"),
+    "table": ("11_01_06_00", "11_01_06_00"),
+    "normalizing": ("10_01_04_00", "11_00_08_00"),
     "join": ("10_01_04_00", "11_00_08_00"),
     "move": ("10_01_04_00", "10_01_04_00"),
     "product": ("11_01_06_00", _NEVER),
@@ -33,7 +37,9 @@ def kind_of(op: ops.Op) -> str:
         case ops.Conv() | ops.Dense():
             return "conv"
         case ops.Pointwise():
-            return "table"
+            return op.name if op.name in _MULTIPLIES_FROM else "table"
+        case ops.AxisSoftmax(lanes=0) | ops.LayerNorm():
+            return "normalizing"
         case ops.Concat() | ops.Eltwise(kind="sum"):
             return "join"
         case ops.Eltwise(kind="product"):
@@ -42,7 +48,7 @@ def kind_of(op: ops.Op) -> str:
             return "move"
         case ops.Flatten() | ops.Slice() | ops.Crop() | ops.Reshape() | ops.Transpose() | ops.Part():
             return "move"
-        case ops.Copy(passes_zero_point=True):
+        case ops.Copy(passes_zero_point=True) | ops.ColumnExtreme():
             return "move"
     return "other"
 
@@ -73,7 +79,8 @@ class Paths:
             inputs = {widths[data_id] for data_id in layer.inputs[: 1 if isinstance(op, ops.MatMul) else None]}
             has_wide_weights = layer.outputs[0] in wide_weights
             can = self.can_multiply(kind, 16 if has_wide_weights else max(inputs | {bits}))
-            can &= inputs <= {bits} or isinstance(op, ops.Dense) or (isinstance(op, ops.Conv) and op.groups == 1)
+            changes_width = isinstance(op, ops.Dense | ops.Copy) or (isinstance(op, ops.Conv) and op.groups == 1)
+            can &= inputs <= {bits} or changes_width
             readers = [reader for data_id in layer.outputs for reader in graph.consumers[data_id]]
             is_free = not set(layer.outputs) & set(graph.outputs) and all(takes_zero_points[x.outputs] for x in readers)
             if are_virtual and any(windows.unpadded_axes(op)):

@@ -66,7 +66,7 @@ def parse(content: bytes, soc: str) -> Settings:
     return Settings(
         number("tensor_bits", 8, (8, 16)),
         str(given.get("c7x_firmware_version") or "11_02_04_00"),
-        Options(scale_type, keeps_scales, prequantized, soc != "tda4vm"),
+        Options(scale_type, keeps_scales, prequantized, soc),
         converts_inputs=bool(converters & 1),
         converts_outputs=bool(converters & 2),
         folds_into_next=scale_type != 4 and number("pre_batchnorm_fold", 1) == 1,

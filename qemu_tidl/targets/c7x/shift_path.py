@@ -65,10 +65,13 @@ def formula_of(
             fields["bias"] = stored["exact_bias"]
         elif "bias" in stored:
             fields["bias"] = effective_bias(stored["bias"], units / stored["bias_scale"], bits, source.format.signed)
+        if isinstance(op, ops.Scale) and bits == 16 and fields["weight"] is not None:
+            ends = np.outer([source.format.low, source.format.high], fields["weight"]) + fields.get("bias", 0)
+            fields["wraps"] = bool(ends.max() >= 2**31 or ends.min() < -(2**31))
         if "slope" in stored:
             slope = (stored["slope"].astype(np.float64) * 256 / float(stored["slope_scale"])).astype(f32)
             fields["slope"] = np.trunc(slope * 2.0 ** (bits - 8)) * 2.0**-bits
-    elif isinstance(op, ops.Concat) or ops.is_eltwise(op, "sum"):
+    elif isinstance(op, ops.Concat) or (isinstance(op, ops.Eltwise) and op.kind != "product"):
         units = f32(output.inverse_scale) * f32(2.0**shift)
         fields["gains"] = tuple(int(units / scale) for scale in scales)
     else:
@@ -89,7 +92,7 @@ def units_of(op: ops.Op, inputs: Sequence[Operand], bits: int) -> np.float32:
     """The accumulator's scale in a layer without weights."""
     scales = [f32(operand.format.inverse_scale) for operand in inputs]
     match op:
-        case ops.Eltwise(kind="product"):
+        case ops.Eltwise(kind="product") | ops.MatrixProduct():
             return scales[0] * scales[1]
         case ops.Eltwise():
             return min(scales) * f32(1 << bits - 2)
@@ -180,8 +183,8 @@ def _quantized_parameters(job: Job) -> tuple[dict[str, Any], Grid]:
 
 
 def _with_uniform_parameters(job: Job, stored: dict[str, Any]) -> dict[str, Any]:
-    """A BatchNorm without an activation puts a parameter that is alike in all channels on 127."""
-    if not job.options.exact_uniform_scales or "bias" not in stored:
+    """Off TDA4VM, a BatchNorm without an activation puts a parameter that is alike in all channels on 127."""
+    if job.options.soc == "tda4vm" or "bias" not in stored:
         return stored
     uniform = [part for part in ("weight", "bias") if np.ptp(stored[part]) == 0]
     for part in uniform:
@@ -239,7 +242,7 @@ def output_stage(job: Job, units: np.float32) -> tuple[int, Format]:
 
 def _shift(job: Job, units: np.float32, signed: bool) -> tuple[int, np.float32]:
     low, high, clips = job.declared.range
-    if isinstance(job.op, ops.Dense | ops.GlobalPool) and not clips:
+    if isinstance(job.op, ops.Dense | ops.MatrixProduct | ops.GlobalPool) and not clips:
         high = high * f32(1.25)
     reach = max(abs(low * units), abs(high * units))
     if signed and reach > 0 and reach == 2.0 ** ceil_log2(reach):

@@ -9,7 +9,7 @@ import numpy as np
 from qemu_tidl.fixed.arrays import times_rows
 from qemu_tidl.graph import ops
 from qemu_tidl.targets.base import Span
-from qemu_tidl.targets.c7x import multiplier_path, shift_path
+from qemu_tidl.targets.c7x import multiplier_path, shift_path, tables
 from qemu_tidl.targets.c7x.record import Coded, Declared, Job, Quantizer, Range, f32, values_of
 
 _LEAST_REACH = 2.0**-16
@@ -37,18 +37,35 @@ def arranged(job: Job, span: Span, ceiling: float) -> tuple[Job, Changes]:
 
     `ceiling` is where the layer's activation cuts off.
     """
+    if job.op.has_range and job.inputs and not job.op.accumulates:
+        return replace(job, declared=replace(job.declared, bounds=_function_bounds(job, *span))), {}
     low, high = _usable(job, span)
     bounds = _multiplier_bounds(job, low, high) if job.role.multiplies else _shift_bounds(job, low, high, ceiling)
     if isinstance(job.op, ops.Input):
         bounds = _input_bounds(job, bounds)
-    elif isinstance(job.op, ops.Pointwise):
-        bounds = bounds._replace(clips=False)
     job = replace(job, declared=replace(job.declared, bounds=bounds))
     if not isinstance(job.op, ops.Weighted):
         return job, {}
     if job.role.multiplies:
         return _snapped(job) if job.options.prequantized else (job, {})
     return _with_shift_parameters(job)
+
+
+def _is_product(op: ops.Op) -> bool:
+    return isinstance(op, ops.MatrixProduct) or ops.is_eltwise(op, "product")
+
+
+def _function_bounds(job: Job, low: float, high: float) -> Range:
+    """For a table, a softmax or a LayerNorm. A Clip behind one would be another layer."""
+    low, high = min(low, 0.0), max(high, _LEAST_REACH)
+    if isinstance(job.op, ops.Pointwise) and tables.method_of(job.op, job.options.soc, job.bits) == "formula":
+        # Some formulas wrap around at the ends, and all but one fail on an unsigned output.
+        margin = (high - low) / (1 << job.bits - 1)
+        low, high = low - margin * (job.op.name != "sigmoid"), high + margin * 0.6
+    if job.role.centred and low < 0:
+        half = 1 << job.role.bits - 1
+        low, high = -max(-low, high) * half / (half - 1), max(-low, high)
+    return Range(f32(low), f32(high), clips=False)
 
 
 def _with_shift_parameters(job: Job) -> tuple[Job, Changes]:
@@ -68,7 +85,7 @@ def _usable(job: Job, span: Span) -> Span:
     if isinstance(job.op, ops.Weighted):
         unit = steps[0] * float(job.peaks.weight.max()) / (1 << job.bits - 1)
     else:
-        unit = math.prod(steps) if job.op == ops.Eltwise("product") else max(steps, default=0) / 64
+        unit = math.prod(steps) if _is_product(job.op) else max(steps, default=0) / 64
     least = max(_LEAST_REACH, unit * 2.0 ** (job.role.bits - (4 if job.role.multiplies else 8)))
     if job.declared.slope is not None and not job.options.keep_scales:
         # To undo that, `headroom` needs a bit of the shift for each bit of the excess.
@@ -77,12 +94,12 @@ def _usable(job: Job, span: Span) -> Span:
         if isinstance(job.op, ops.Weighted):  # whose grid may be coarser than its peak says: for its bias, or if zero
             unpinned, _ = _with_shift_parameters(replace(job, declared=replace(job.declared, bounds=_UNPINNED)))
             unit = steps[0] / float(shift_path.parameter_scales(unpinned)[0])
-        is_product = isinstance(job.op, ops.Weighted) or job.op == ops.Eltwise("product")
+        is_product = isinstance(job.op, ops.Weighted) or _is_product(job.op)
         least = max(least, unit * 2.0 ** (16 if is_product else 8))
     if isinstance(job.op, ops.Concat) and job.role.multiplies and len({x.format for x in job.inputs}) == 1:
         span = job.inputs[0].format.span  # it takes that format over, so a narrower Clip would not hold
     low, high = min(span[0], 0.0), max(span[1], 0.0)
-    if not isinstance(job.op, ops.Weighted | ops.Input | ops.Pointwise) and not any(
+    if not isinstance(job.op, ops.Weighted | ops.Input | ops.MatrixProduct) and not any(
         x.format.signed for x in job.inputs
     ):
         low = 0.0
@@ -117,11 +134,13 @@ def _shift_bounds(job: Job, low: float, high: float, ceiling: float) -> Range:
     reach, signed = max(-low, high), low < 0
     if isinstance(job.op, ops.Pooling):
         return _pool_bounds(job, reach)
+    if isinstance(job.op, ops.MatrixProduct):  # the compiler widens its upper end by a quarter
+        return Range(f32(-reach), f32(reach * 0.79), clips=False)
     if isinstance(job.op, ops.Input) or job.declared.slope is not None:
         return Range(f32(-reach), f32(reach), clips=False)
     if job.options.scale_type == 1:
         reach = 2.0 ** math.ceil(math.log2(reach))
-    elif job.op == ops.Eltwise("product") and not job.options.keep_scales:
+    elif ops.is_eltwise(job.op, "product") and not job.options.keep_scales:
         # Nothing makes up for the shift's coarseness here: the scale is right only just below a power of two.
         full = (1 << job.bits - signed) / float(math.prod(job.scales))
         reach = full * 2.0 ** max(0, math.ceil(math.log2(reach / full))) * _NUDGE

@@ -23,7 +23,7 @@ from qemu_tidl.targets.base import (
     Target,
     unlisted,
 )
-from qemu_tidl.targets.c7x import compiler, limits, shift_path, steering, stretching
+from qemu_tidl.targets.c7x import compiler, limits, shift_path, steering, stretching, tables
 from qemu_tidl.targets.c7x.device import Device
 from qemu_tidl.targets.c7x.record import C7xRecord, Coded, Declared, Job, Peaks, Role, as_convolution, f32
 
@@ -78,6 +78,9 @@ class C7x(Device, Target):
             self.layers_16bit,
         )
 
+    def has(self, op: ops.Op) -> bool:
+        return not unlisted(op, limits.LISTED)
+
     def lacks(self, operation: str, description: str) -> str:
         """TIDL-RT has most operators, and gains more with each release."""
         return f"qemu_tidl emulates no {description} for this device"
@@ -121,7 +124,11 @@ class C7x(Device, Target):
         if isinstance(layer.op, ops.Input) and span == _PIXELS and not role.shares_converters:
             job = replace(job, declared=Declared(arrives=Format(1, False, job.bits)))
         elif layer.op.has_range:
-            if span is None:  # a PReLU without a range of its own
+            if isinstance(layer.op, ops.Pointwise):
+                span = tables.covered(layer.op, inputs[0].format)
+            elif isinstance(layer.op, ops.AxisSoftmax):
+                span = span or (0.0, 1.0)
+            elif span is None:  # a PReLU without a range of its own
                 reach = max(map(abs, inputs[0].format.span)) * max(1.0, float(peaks.slope))
                 span = -reach, reach
             low, high = max(span[0], layer.activation.bounds[0]), min(span[1], layer.activation.bounds[1])

@@ -17,6 +17,7 @@ _LISTED = (
     ops.Input, ops.Conv, ops.Deconv, ops.Dense, ops.Scale, ops.Pool, ops.GlobalPool, ops.Eltwise, ops.Concat, ops.Slice,
     ops.Crop, ops.Flatten, ops.Softmax, ops.ArgMax, ops.Detection,
 )  # fmt: skip
+MOST_GROUPS = 1024
 _BORDER = 4
 _CENTRE_SIZE = 2
 
@@ -26,6 +27,12 @@ ABSENT = {
     "layernormalization", "instancenormalization", "lrn", "bmm", "gridsample", "topk", "broadcast",
 }  # fmt: skip
 """torch's functions and ONNX's operators that none of TIDL 1.x's layers can compute."""
+
+
+def absence(op: ops.Op) -> str | None:
+    if isinstance(op, ops.Eltwise) and (op.broadcasts or op.kind == "min"):
+        return f"qemu_tidl has no {op}{' that broadcasts' * op.broadcasts} for this device"
+    return unlisted(op, _LISTED)
 
 
 def located(name: str, breaches: Iterable[Breach]) -> list[Finding]:
@@ -74,7 +81,7 @@ def _layer(layer: Layer, inputs: tuple[ops.Shape, ...]) -> Iterator[Breach]:
         case ops.Resize():
             problem = f"the device has no {op.mode} resize by {op.factor}"
             yield "error", "unsupported", problem, "Use nearest upsampling by 2, 4 or 8, or a stride-2 ConvTranspose2d"
-        case _ if cause := unlisted(op, _LISTED):
+        case _ if cause := absence(op):
             yield "error", "unsupported", cause, HOST_FIX
         case ops.Conv():
             yield from _conv(op)
@@ -125,8 +132,8 @@ def _conv(op: ops.Conv) -> Iterator[Breach]:
             f"its dilation is {window.dilation}, and the device has 1, 2 and 4",
             "Use the nearest of those, and fine-tune",
         )
-    if channels > 2048 or op.groups > 1024:
-        problem = f"it has {channels} channels in {op.groups} groups, and the limits are 2048 and 1024"
+    if channels > 2048 or op.groups > MOST_GROUPS:
+        problem = f"it has {channels} channels in {op.groups} groups, and the limits are 2048 and {MOST_GROUPS}"
         yield "error", "conv-channels", problem, "Narrow the layer, or split it and concatenate"
     elif channels > 1280:
         problem = f"it has {channels} channels; TI's manual allows 1024, its own files have 1280, its TVM rules 2048"

@@ -82,6 +82,13 @@ class Eve(Target):
     def rounds_like(self, other: Target) -> bool:
         return isinstance(other, Eve) and replace(other, layout=self.layout) == self
 
+    @property
+    def most_groups(self) -> int:
+        return limits.MOST_GROUPS
+
+    def has(self, op: ops.Op) -> bool:
+        return not limits.absence(op)
+
     def lacks(self, operation: str, description: str) -> str:
         is_absent = operation.lower().replace("_", "").partition(" ")[0] in limits.ABSENT
         return (

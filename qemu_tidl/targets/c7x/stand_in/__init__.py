@@ -1,6 +1,6 @@
 """A stand-in for the front end of TI's compiler, release 11.02.04: from the files that it reads to its integers.
 
-`reading` applies the allow-lists, `rewrites` the compiler's passes in their order, `ranges` the prototxt, and
+`reading` applies the allow-lists, `rewrites` and `composites` the compiler's passes, `ranges` the prototxt, and
 `quantizing` the arithmetic that training uses too.
 """
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from qemu_tidl.errors import blame
 from qemu_tidl.targets.base import ONNX_FILE, Network
 from qemu_tidl.targets.c7x import settings
-from qemu_tidl.targets.c7x.stand_in import quantizing, ranges, reading, rewrites
+from qemu_tidl.targets.c7x.stand_in import composites, quantizing, ranges, reading, rewrites
 from qemu_tidl.targets.c7x.target import C7x
 
 
@@ -31,5 +31,6 @@ def compile_files(file: Callable[[str], bytes], soc: str, folder: Path | None = 
             ranges.from_prototxt(draft, content)
     with blame(ONNX_FILE):
         ranges.complete(draft)
+        composites.add_late_transposes(draft)
         rewrites.add_late_copies(draft)
         return quantizing.network_of(draft)

@@ -12,7 +12,7 @@ from qemu_tidl.errors import TidlError
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.targets.c7x import naming
-from qemu_tidl.targets.c7x.record import Range
+from qemu_tidl.targets.c7x.record import Range, f32
 from qemu_tidl.targets.c7x.settings import Settings
 from qemu_tidl.targets.c7x.target import C7x
 
@@ -57,6 +57,35 @@ class Dequantize(ops.Op):
     pass
 
 
+class Subtract(ops.Op):
+    pass
+
+
+class Divide(ops.Op):
+    pass
+
+
+@dataclass(frozen=True)
+class Mean(ops.Op):
+    axis: int
+    sums: bool = False
+
+
+@dataclass(frozen=True)
+class AffineNorm(ops.Op):
+    """A LayerNorm with its weight and bias."""
+
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Blocks(ops.Op):
+    """A move between blocks of pixels and channels."""
+
+    dimensions: tuple[int, ...]
+    order: tuple[int, ...]
+
+
 @dataclass(eq=False)
 class Item:
     """One layer, named after its one output."""
@@ -98,7 +127,12 @@ class Item:
 
     @property
     def has_activation(self) -> bool:
-        return self.rectifies or self.slope is not None or (self.range is not None and self.range.clips)
+        return (
+            isinstance(self.op, ops.Pointwise)
+            or self.rectifies
+            or self.slope is not None
+            or (self.range is not None and self.range.clips)
+        )
 
     @property
     def type(self) -> str:
@@ -134,6 +168,10 @@ class Draft:
         for source in item.inputs:
             source.readers.append(item)
         return item
+
+    def constant(self, name: str, values: np.ndarray) -> Item:
+        shape, bounds = ops.as_shape(values.shape), Range(f32(values.min()), f32(values.max()))
+        return self.add(Item(name, ops.Constant(shape), values.shape, [], [], values.reshape(shape), range=bounds))
 
     def rewire(self, item: Item, inputs: Sequence[Item]) -> None:
         for source in item.inputs:

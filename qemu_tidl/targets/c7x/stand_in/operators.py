@@ -15,7 +15,21 @@ from qemu_tidl.graph.onnx_windows import filter_of, pads_of, window_of
 from qemu_tidl.graph.window import Window
 from qemu_tidl.targets.c7x import limits, windows
 from qemu_tidl.targets.c7x.record import Quantizer, Range, f32
-from qemu_tidl.targets.c7x.stand_in.draft import Clip, Dequantize, Draft, Identity, Item, Prelu, Quantize, Relu
+from qemu_tidl.targets.c7x.stand_in.draft import (
+    AffineNorm,
+    Blocks,
+    Clip,
+    Dequantize,
+    Divide,
+    Draft,
+    Identity,
+    Item,
+    Mean,
+    Prelu,
+    Quantize,
+    Relu,
+    Subtract,
+)
 
 FOLDED = {
     "Add", "Cast", "Concat", "Constant", "ConstantOfShape", "Div", "Flatten", "Floor", "Gather", "Identity", "Mul",
@@ -29,6 +43,10 @@ _NEVER = {
     "Reciprocal": "Write it as a Div",
     "Sum": "Write it as Adds",
 }
+_TABLES = {
+    "Abs", "Atan", "Cos", "Elu", "Erf", "Exp", "Floor", "HardSigmoid", "HardSwish", "Log", "Mish", "Neg", "Sigmoid",
+    "Sin", "Sqrt", "Tanh",
+}  # fmt: skip
 
 
 class LeftOnArm(Exception):
@@ -43,7 +61,9 @@ def items_of(node: OnnxNode, draft: Draft, operand: Callable[[int], Item]) -> li
     """One for each output. `operand` gives the layer behind one of the node's inputs."""
     if node.kind in _NEVER:
         raise LeftOnArm(f"the compiler has no such layer. {_NEVER[node.kind]}")
-    method = getattr(_Operators(node, draft, operand), f"on_{node.kind}", None)
+    if draft.target.firmware < (first := limits.FIRST_FIRMWARE.get(node.kind.lower(), "")):
+        raise LeftOnArm(f"firmware before {first} has no such layer. Use a later one, or another function")
+    method = getattr(_Operators(node, draft, operand), "table" if node.kind in _TABLES else f"on_{node.kind}", None)
     if method is None:
         raise UnknownForm("of this operator. Cut the model in front of it, with onnx.utils.extract_model")
     if any(0 in shape for shape in node.shapes) or (len(node.shapes) > 1 and node.kind != "Split"):
@@ -177,9 +197,16 @@ class _Operators:
         return self._item(ops.Gemm(node.shape[1], len(weight)), weight=weight, bias=self._floats(2, len(weight)))
 
     def on_MatMul(self) -> Item:
-        weight = self._floats(1)
-        if weight.ndim != 2 or prod(self.node.shape[:-2]) > 1:
-            raise UnknownForm("on more than one matrix. Reshape its input to 1 x rows x features")
+        first, second = self.node.operands
+        if any(sum(length > 1 for length in x.shape) > 4 for x in (first, second)):
+            raise LeftOnArm("an input has over four axes that are longer than 1. Merge some")
+        if second.constant is None:
+            leading = {(1,) * (6 - len(x.shape)) + x.shape[:-2] for x in (first, second) if prod(x.shape[:-2]) > 1}
+            if len(leading) > 1 or min(len(first.shape), len(second.shape)) < 2:
+                raise UnknownForm("of a vector, or that broadcasts. Give both inputs the same leading axes")
+            return self._item(ops.MatrixProduct(), (0, 1))
+        if (weight := self._floats(1)).ndim != 2:
+            raise UnknownForm("by a constant that is not one matrix")
         return self._item(ops.MatMul(*weight.shape), (0, 1), weight=weight.T)
 
     # Activations.
@@ -205,12 +232,59 @@ class _Operators:
     def on_LeakyRelu(self) -> Item:
         (slope,) = finite(self.node, np.array([self.node.attribute("alpha", 0.01)]))
         if self.draft.target.scale_type == 4:
-            return self._item(ops.LeakyTable(float(slope)))
+            return self._item(ops.Pointwise("leakyrelu", float(slope)))
         return self._item(Prelu(), slope=np.full(ops.as_shape(self.node.shape)[0], slope))
+
+    def table(self) -> Item:
+        node = self.node
+        defaults = {"Elu": {"alpha": 1.0}, "HardSigmoid": {"alpha": 0.2, "beta": 0.5}}.get(node.kind, {})
+        settings = finite(node, np.array([*(node.attribute(*item) for item in defaults.items()), 0])).tolist()
+        return self._item(ops.Pointwise(node.kind.lower(), *settings[:2]))
+
+    def on_Pow(self) -> Item:
+        exponent = self.node.operands[1].constant
+        if exponent is None or exponent.size > 1:
+            raise LeftOnArm("it needs one constant exponent. Leave it on the host")
+        return self._item(ops.Pointwise("pow", self._floats(1).item()))
+
+    # Along one axis.
+
+    def on_Softmax(self) -> Item:
+        axis = self._axis(self.node.attribute("axis", 1 if self.node.opset < 13 else -1))
+        if axis < 1:
+            raise LeftOnArm("it must be over one of the last two axes. Transpose and reshape its input")
+        if axis == 1 and self.node.opset < 13:
+            raise UnknownForm("over several axes at once")
+        return self._item(ops.AxisSoftmax(axis))
+
+    def on_LayerNormalization(self) -> Item:
+        node = self.node
+        if self._axis(node.attribute("axis", -1)) != 2:
+            raise LeftOnArm("it must be over the last axis alone. Reshape its input")
+        if node.constant(2) is None:
+            raise Miscomputed("without a bias, the compiler reads random memory for it. Give it one of zeros")
+        weight, bias = (self._floats(index, node.shape[-1]) for index in (1, 2))
+        return self._item(AffineNorm(node.attribute("epsilon", float(f32(1e-5)))), weight=weight, bias=bias)
+
+    def _reduced_axis(self) -> int:
+        axes = self.node.setting("axes", 1) or []
+        if len(axes) != 1 or self._axis(axes[0]) < 0:
+            raise LeftOnArm("it must be over one of the last three axes. Reshape its input, or use a global pool")
+        return self._axis(axes[0])
+
+    def on_ReduceMean(self) -> Item:
+        return self._item(Mean(self._reduced_axis(), self.node.kind == "ReduceSum"))
+
+    def on_ReduceMax(self) -> Item:
+        if self._reduced_axis() != 1 or self.node.attribute("keepdims") != 1:
+            raise LeftOnArm("it must be over the height, and state keepdims = 1. Transpose its input")
+        return self._item(ops.ColumnExtreme("max" if self.node.kind == "ReduceMax" else "min"))
+
+    on_ReduceSum, on_ReduceMin = on_ReduceMean, on_ReduceMax
 
     # Element-wise arithmetic.
 
-    def _arithmetic(self, terms: Callable[[np.ndarray, bool], tuple[Any, Any]], kind: Any = None) -> Item:
+    def _arithmetic(self, terms: Callable[[np.ndarray, bool], tuple[Any, Any]], kind: Any) -> Item:
         """`terms` gives the weight and the bias that a constant amounts to, and is told whether that comes first."""
         node, dimensions = self.node, self.node.shapes[0]
         for index, value in enumerate(node.operands):
@@ -221,10 +295,24 @@ class _Operators:
                     parts = terms(self._floats(index, shape[0]), index == 0)
                 weight, bias = (finite(node, np.full(shape[0], part, f32)) for part in parts)
                 return self._item(ops.Scale(shape[0]), [1 - index], weight=weight, bias=bias)
-        shapes = [ops.as_shape(value.shape) for value in node.operands]
-        if kind is None or (prod(dimensions[:-3]) > 1 and node.operands[0].shape != node.operands[1].shape):
-            raise UnknownForm("of these operands")
-        return self._item(ops.Eltwise(kind, broadcasts=shapes[0] != shapes[1]), (0, 1))
+        return self._joined(kind)
+
+    def _joined(self, kind: Any) -> Item:
+        """`kind` is that of an `Eltwise`, or an op that becomes one."""
+        if len(operands := self.node.operands) != 2:
+            raise LeftOnArm("it needs two inputs. Use several nodes")
+        first, second = (ops.as_shape(value.shape) for value in operands)
+        is_inverse = isinstance(kind, ops.Op)
+        if is_inverse and any(value.constant is not None for value in operands):
+            raise UnknownForm("with a constant that varies over the map. Write it as an Add or a Mul")
+        if prod(self.node.shapes[0][:-3]) > 1 and operands[0].shape != operands[1].shape:
+            raise UnknownForm("that broadcasts over more than one map")
+        return self._item(kind if is_inverse else ops.Eltwise(kind, broadcasts=first != second), (0, 1))
+
+    def on_Max(self) -> Item:
+        return self._joined(self.node.kind.lower())
+
+    on_Min = on_Max
 
     def on_Add(self) -> Item:
         return self._arithmetic(lambda constant, _: (1, constant), "sum")
@@ -233,12 +321,12 @@ class _Operators:
         return self._arithmetic(lambda constant, _: (constant, 0), "product")
 
     def on_Sub(self) -> Item:
-        return self._arithmetic(lambda constant, is_first: (-1, constant) if is_first else (1, -constant))
+        return self._arithmetic(lambda constant, is_first: (-1, constant) if is_first else (1, -constant), Subtract())
 
     def on_Div(self) -> Item:
         if self.node.operands[0].constant is not None:
             raise Miscomputed("the compiler takes a constant over a tensor for a product. Leave it on the host")
-        return self._arithmetic(lambda constant, _: (1 / constant, 0))
+        return self._arithmetic(lambda constant, _: (1 / constant, 0), Divide())
 
     def on_Concat(self) -> Item:
         dimensions, count = self.node.shapes[0], len(self.node.operands)
@@ -325,6 +413,16 @@ class _Operators:
         if sorted(order) != list(range(rank)) or rank - 1 in order[: max(rank - 4, 0)]:
             raise UnknownForm("that moves the last axis in front of the last four")
         return self._item(ops.Transpose(self.node.shape, tuple(order)))
+
+    def on_DepthToSpace(self) -> Item:
+        (channels, height, width), side = self._map(), self.node.attribute("blocksize")
+        if self.node.attribute("mode", "DCR") == "DCR":
+            return self._item(Blocks((1, side, side, channels // side**2, height, width), (0, 3, 4, 1, 5, 2)))
+        return self._item(Blocks((1, channels // side**2, side, side, height, width), (0, 1, 4, 2, 5, 3)))
+
+    def on_SpaceToDepth(self) -> Item:
+        (channels, height, width), side = self._map(), self.node.attribute("blocksize")
+        return self._item(Blocks((1, channels, height // side, side, width // side, side), (0, 3, 5, 1, 2, 4)))
 
     def _part(self, axis: int, start: int, output: int = 0, **fields: Any) -> Item:
         dimensions, index = self.node.shapes[output], self._axis(axis)

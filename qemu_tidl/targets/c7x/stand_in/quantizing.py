@@ -27,12 +27,15 @@ def network_of(draft: Draft) -> Network:
     wide_weights = {ids[item] for item in items if item.has_wide_weights}
     roles = draft.target.paths.roles(graph, wide, wide_weights)
     records = compile_graph(graph, list(map(_given, items)), roles, draft.settings.options)
-    by_item = {item: replace(record, caveat=item.caveat) for item, record in zip(items, records, strict=True)}
+    by_item = {
+        item: replace(record, caveat=item.caveat or record.caveat) for item, record in zip(items, records, strict=True)
+    }
     for item in items:
         _refuse_miscomputed(item, by_item)
         if isinstance(item.op, ops.MatMul):  # its constant holds the weights as it has quantized them
             constant, weight = by_item[item.inputs[1]], by_item[item].formula.weight.T[None]
-            output = replace(constant.formula.output, signed=True, zero_point=0)
+            output = constant.formula.output
+            output = replace(output, signed=output.signed or by_item[item].multiplies, zero_point=0)
             formula = replace(constant.formula, output=output, table=weight.astype(output.dtype))
             by_item[item.inputs[1]] = replace(constant, formula=formula, multiplies=False)
     return Network(draft.target, graph, tuple(by_item.values()), is_compiled=True)
@@ -68,7 +71,8 @@ def _wide_tensors(draft: Draft, graph: Graph, items: list[Item]) -> set[int]:
         bits = 16 if layer.outputs[0] in wide else 8
         is_demanded = bits == 16 and layer.outputs[0] not in named and not isinstance(layer.op, ops.Constant | ops.Copy)
         is_converted = is_demanded and (len(item.readers) > 1 or keeps_width(layer))
-        if is_converted or (bits == 16 and isinstance(layer.op, ops.Input | ops.Pointwise)):
+        is_unnamed = isinstance(op := layer.op, ops.Pointwise) and (op.name == "leakyrelu" or not item.is_wide)
+        if is_converted or (bits == 16 and (is_unnamed or isinstance(op, ops.Input))):
             fix = "Name every 16-bit tensor in advanced_options:output_feature_16bit_names_list, and no input"
             raise item.unpredictable("this tensor, which a 16-bit layer needs at 16 bits,", fix)
         if isinstance(layer.op, ops.Deconv) and (

@@ -12,7 +12,17 @@ from qemu_tidl.targets.c7x.stand_in.draft import Data, Draft, Item, ToFloat
 
 # Calibration is skipped although these have no Clip.
 _EXEMPT = (
-    Data | ToFloat | ops.Input | ops.Copy | ops.Constant | ops.Pad | ops.Scale | ops.Reshape | ops.Part | ops.Transpose
+    Data
+    | ToFloat
+    | ops.Input
+    | ops.Copy
+    | ops.Constant
+    | ops.Pad
+    | ops.Scale
+    | ops.Reshape
+    | ops.Part
+    | ops.Transpose
+    | ops.Pointwise
 )
 _SEEN_THROUGH = ops.Reshape | ops.Transpose | ops.Crop | ops.Copy
 _MOST_NAMED = 5
@@ -80,6 +90,8 @@ def _needs_range(draft: Draft, item: Item) -> bool:
     passes = item.arrives is not None and draft.target.scale_type == 4 and draft.target.bits == 8
     if isinstance(item.op, ops.Part):
         return _is_only_sliced(_producer(item))
+    if isinstance(item.op, ops.AxisSoftmax) and item.op.lanes:
+        return False
     return item.op.has_range and not passes
 
 
@@ -96,7 +108,7 @@ def _take_from_slices(item: Item) -> None:
     if item.range.clips:
         item.range = Range(*(min(max(end, low), high) for end in item.range[:2]))  # type: ignore[arg-type]
     else:
-        item.range = Range(low, high, clips=not item.has_activation and not isinstance(item.op, ops.Pointwise))
+        item.range = Range(low, high, clips=not item.has_activation)
 
 
 def _is_only_sliced(item: Item) -> bool:

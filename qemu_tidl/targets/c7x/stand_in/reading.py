@@ -13,7 +13,6 @@ from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import MAX_TENSOR_VALUES
 from qemu_tidl.graph.onnx_file import array_of, in_running_order, parse
 from qemu_tidl.graph.onnx_node import OnnxNode, UnknownForm, Value, declared, run_alone
-from qemu_tidl.targets.c7x.record import Range, f32
 from qemu_tidl.targets.c7x.settings import Settings
 from qemu_tidl.targets.c7x.stand_in import operators
 from qemu_tidl.targets.c7x.stand_in.draft import Data, Draft, Item
@@ -153,9 +152,7 @@ class _Reader:
             # Behind a refused node, a stand-in lets the later nodes be judged too.
             return self.items.get(name) or Item(name, ops.Op(), value.shape, [], [])
         self._count([value])
-        values = operators.finite(node, value.constant).reshape(shape := ops.as_shape(value.shape))
-        bounds, name = Range(f32(values.min()), f32(values.max())), f"{name}_{next(self.constant_numbers)}"
-        return self.draft.add(Item(name, ops.Constant(shape), value.shape, [], [], values, range=bounds))
+        return self.draft.constant(f"{name}_{next(self.constant_numbers)}", operators.finite(node, value.constant))
 
     def _drop_unread(self, outputs: Collection[Item]) -> None:
         for item in reversed(list(self.draft)):

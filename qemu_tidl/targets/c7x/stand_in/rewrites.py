@@ -8,23 +8,26 @@ from qemu_tidl.fixed.arrays import times_rows
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.window import Window
-from qemu_tidl.targets.c7x import naming, windows
+from qemu_tidl.targets.c7x import naming, tables, windows
 from qemu_tidl.targets.c7x.record import Range, f32
+from qemu_tidl.targets.c7x.stand_in import composites
 from qemu_tidl.targets.c7x.stand_in.draft import (
     Clip,
     Data,
     Dequantize,
+    Divide,
     Draft,
     Identity,
     Item,
     Prelu,
     Quantize,
     Relu,
+    Subtract,
     ToFloat,
 )
 
-_TAKE_A_RELU = ops.Filter | ops.Eltwise | ops.Scale | ops.Gemm
-_TAKE_A_CLIP = ops.Weighted | ops.Eltwise | ops.Concat | Relu | Clip
+_TAKE_A_RELU = ops.Filter | ops.Eltwise | ops.Scale | ops.Gemm | Subtract | Divide
+_TAKE_A_CLIP = ops.Weighted | ops.Eltwise | ops.MatrixProduct | ops.Concat | Subtract | Divide | Relu | Clip
 _CONVERTERS = "Set advanced_options:add_data_convert_ops to 3, or to 2 for uint8 inputs"
 
 
@@ -51,6 +54,10 @@ def merge_quantizers(draft: Draft) -> None:
         if host.is_split:
             raise item.refusal("the compiler stops at a Q/DQ pair behind a Split", "Use one Slice for each part")
         assert item.range
+        is_shifted_product = ops.is_eltwise(host.op, "product") and not draft.target.paths.can_multiply("product", 8)
+        if is_shifted_product and item.range.low < 0:
+            problem = "on this firmware, the compiler was seen to drop the negative values of a Mul with a Q/DQ pair"
+            raise host.refusal(problem, "State its range in a prototxt")
         keeps_activation = isinstance(host.op, Prelu | ops.Pointwise)
         host.range, host.rectifies = (
             item.range._replace(clips=not keeps_activation),
@@ -59,7 +66,7 @@ def merge_quantizers(draft: Draft) -> None:
         draft.merge(item)
         for reader in readers:
             draft.merge(reader)
-        host.name = readers[-1].name
+        host.name = min((x.name for x in reversed(readers)), key=lambda name: "/duplicated" in name)
     for item in draft.of(Dequantize):
         raise item.unpredictable("a DequantizeLinear without its QuantizeLinear", "Cast an integer input instead")
 
@@ -197,22 +204,18 @@ def split_patch_embeddings(draft: Draft) -> None:
         def stage(op: ops.Op, *dimensions: int, stem: str = stem, item: Item = item) -> Item:
             return draft.before(item, f"{stem}__{next(draft.counter)}", op, dimensions)
 
-        def constant(values: np.ndarray) -> Item:
-            name, bounds = f"_{next(draft.counter)}", Range(values.min(), values.max())
-            return draft.add(
-                Item(name, ops.Constant(ops.as_shape(values.shape)), values.shape, [], [], values, range=bounds)
-            )
-
         stage(ops.Reshape(ops.as_shape(blocks)), *blocks)
         stage(ops.Transpose(blocks, (0, 2, 4, 1, 3, 5)), 1, rows, columns, op.in_channels, side, side)
         flat = stage(ops.Reshape((1, patches, features)), 1, patches, features)
-        weights = constant(item.weight.reshape(channels, features).T[None])
+        weights = draft.constant(f"_{next(draft.counter)}", item.weight.reshape(channels, features).T[None])
         product = stage(ops.MatMul(features, channels), 1, patches, channels)
         product.weight = item.weight.reshape(channels, features)
         draft.rewire(product, [flat, weights])
         turned = stage(ops.Transpose(product.dimensions, (0, 2, 1)), 1, channels, patches)
         total = draft.before(item, stem, ops.Eltwise("sum"), turned.dimensions)
-        draft.rewire(total, [turned, constant(item.bias[None, :, None].repeat(patches, 2))])
+        draft.rewire(
+            total, [turned, draft.constant(f"_{next(draft.counter)}", item.bias[None, :, None].repeat(patches, 2))]
+        )
         item.op, item.weight, item.bias = ops.Reshape(item.shape), None, None
 
 
@@ -230,8 +233,9 @@ def drop_unit_windows(draft: Draft) -> None:
 def spread_widths(draft: Draft) -> None:
     """A layer that cannot change the width is 16-bit behind one that is."""
     for item in draft.in_running_order():
-        is_average = isinstance(item.op, ops.Pool) and item.op.kind == "average"
-        if not (is_average or isinstance(item.op, ops.Conv | ops.Scale | ops.Eltwise | Relu | Clip | Data)):
+        can_change = isinstance(item.op, ops.Pool) and item.op.kind == "average"
+        can_change |= isinstance(item.op, ops.Pointwise) and item.op.name not in tables.OF_ONE_WIDTH
+        if not (can_change or isinstance(item.op, ops.Conv | ops.Scale | ops.Eltwise | Relu | Clip | Data)):
             item.is_wide |= any(source.is_wide for source in item.inputs)
 
 
@@ -321,6 +325,8 @@ def drop_idle_reshapes(draft: Draft) -> None:
     for item in draft.of(ops.Reshape):
         before, after = ((1,) * (6 - len(x.dimensions)) + x.dimensions for x in (item.source, item))
         if before == after:
+            if isinstance(item.source.op, ops.Reshape):  # which takes the later name even if others read it too
+                item.source.name = item.name
             _vanish(draft, item)
 
 
@@ -412,9 +418,12 @@ def refuse_mere_reshapes(draft: Draft) -> None:
 
 
 IN_ORDER = (
-    merge_quantizers, merge_clips, merge_pads, make_crops, split_resizes, drop_identities, merge_relus, fold_scales,
+    merge_quantizers, composites.split_layer_norms, composites.fuse_layer_norms, composites.fuse_activations,
+    merge_clips, merge_pads, composites.split_means, composites.split_rearrangements,
+    composites.split_inverse_operations, make_crops, split_resizes, drop_identities, merge_relus, fold_scales,
     merge_relus, split_patch_embeddings, drop_unit_windows, spread_widths, make_lone_activations_scales,
     make_classifiers_inner_products, refuse_folds_into_the_next_layer, add_input_converters, add_output_converters,
-    merge_biases, drop_idle_reshapes, add_pads, work_around_virtual_borders, merge_reshapes, drop_idle_reshapes,
-    merge_transposes, widen_halving_kernels, refuse_mere_reshapes,
+    merge_biases, composites.fold_layer_norms, composites.merge_leading_axes, drop_idle_reshapes, add_pads,
+    work_around_virtual_borders, composites.turn_softmaxes, merge_reshapes, drop_idle_reshapes, merge_transposes,
+    composites.absorb_transposes, widen_halving_kernels, refuse_mere_reshapes,
 )  # fmt: skip
