@@ -22,12 +22,14 @@ from PIL import Image
 from torch import Tensor, nn
 
 import qemu_tidl as qt
-from benchmarks import models
+from benchmarks import models, zoo
 
 BUILDERS: dict[str, Callable[..., nn.Module]] = {
     build.__name__: build
     for build in (models.resnet18, models.resnet50, models.mobilenet_v2, models.efficientnet_lite0)
 }
+FROM_TIMM = {name.partition(".")[0]: name for name in ("efficientnet_b0.ra_in1k", "mobilenetv3_small_100.lamb_in1k")}
+"""These need the census's packages, and run only when they are named."""
 BATCH = 16
 
 
@@ -58,7 +60,8 @@ def device_logits(model: nn.Module, frames: Tensor, history: qt.History | None) 
 
 
 def measure(name: str, options: argparse.Namespace, samples: Tensor, frames: Tensor, labels: Tensor) -> None:
-    model = BUILDERS[name](pretrained=True)
+    zoo.declare_nms()
+    model = zoo.timm(FROM_TIMM[name], pretrained=True).eval() if name in FROM_TIMM else BUILDERS[name](pretrained=True)
     with torch.no_grad():
         expected = torch.cat([model(batch) for batch in frames.split(BATCH)])
     top = 100 * float((expected.argmax(1) == labels).float().mean())
@@ -96,7 +99,7 @@ def main() -> None:
     shared = Path(os.environ.get("QEMU_TIDL_SHARED", "../shared"))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--pictures", type=Path, default=shared / "imagenet-sample/even_classes.zip")
-    parser.add_argument("--models", nargs="+", choices=BUILDERS, default=list(BUILDERS))
+    parser.add_argument("--models", nargs="+", choices=[*BUILDERS, *FROM_TIMM], default=list(BUILDERS))
     parser.add_argument("--targets", nargs="+", default=["eve", "am68a", "tda4vm"], help=target_named.__doc__)
     parser.add_argument("--methods", nargs="*", help="calibration's, if not all")
     parser.add_argument("--distill", action="store_true", help="add a row after qt.distill")

@@ -8,6 +8,7 @@ import copy
 import os
 import tempfile
 import warnings
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse
 
 import qemu_tidl as qt
-from benchmarks import models
+from benchmarks import models, zoo
 from benchmarks.jobs import Builder, Size, calibrated, chain, channels_last, frame, settled, step, target_of
 from benchmarks.peers import freeze_observers, peers
 from benchmarks.timing import fastest, machine, operations, peak_bytes, repeated, report
@@ -113,6 +114,17 @@ def wide(options: argparse.Namespace) -> None:
     time_frames("2048x1024", models.jsegnet21, (3, 1024, 2048), options)
 
 
+def todays_networks(options: argparse.Namespace) -> None:
+    """It needs the census's packages and a C7x target, and runs only when it is named."""
+    zoo.declare_nms()
+    for name, build, side in (
+        ("mobilenet_v3_large", partial(zoo.torchvision, "mobilenet_v3_large"), 224),
+        ("yolov8n", lambda: zoo.YoloMaps(zoo.ultralytics("yolov8n")), 320),
+    ):
+        time_frames(name, build, (3, side, side), options)
+        time_training(name, build, (options.batch, 3, side, side), options)
+
+
 def drop_ins(options: argparse.Namespace) -> None:
     """One network written with the merged drop-ins, and with a drop-in for each of torch's layers."""
     channels, plain, layers = [3, 32, 64, 64, 128, 128], torch.randn(8, 3, 64, 64), qt.nn
@@ -132,8 +144,9 @@ def main() -> None:
     parts = {
         part.__name__: part for part in (training, host_work, frames, wide, drop_ins, commands, functions, long_runs)
     }
+    usual, parts = list(parts), parts | {"todays_networks": todays_networks}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all but the last by default")
     parser.add_argument("--target", default="eve", help="eve, or a C7x device such as am68a")
     parser.add_argument("--device", default="cpu", help="where to train")
     parser.add_argument("--compile", action="store_true", help="train under torch.compile, float too")
@@ -145,7 +158,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     print(f"{machine()}, int8 routines {'on' if int8_is_exact() else 'off'}, target {options.target}")
-    for name in options.parts or parts:
+    for name in options.parts or usual:
         parts[name](options)
 
 

@@ -41,6 +41,23 @@ class Heads(nn.Module):
         return self.head(list(self.backbone(x).values()))
 
 
+class YoloMaps(nn.Module):
+    """One of ultralytics' detectors without its decoding. It returns one tensor, for a benchmark's loss."""
+
+    def __init__(self, detector: Any) -> None:
+        super().__init__()
+        *layers, head = detector.model
+        self.layers, self.boxes, self.scores, self.levels = nn.ModuleList(layers), head.cv2, head.cv3, head.f
+
+    def forward(self, x: Tensor) -> Tensor:
+        maps = [x]
+        for layer in self.layers:
+            sources: Any = layer.f
+            maps.append(layer(maps[-1] if sources == -1 else [maps[i + (i >= 0)] for i in sources]))
+        heads = zip(self.levels, self.boxes, self.scores, strict=True)
+        return torch.cat([part(maps[i + 1]).flatten(1) for i, *parts in heads for part in parts], 1)
+
+
 def torchvision(name: str, **options: Any) -> nn.Module:
     return import_module("torchvision.models").get_model(name, **options)
 

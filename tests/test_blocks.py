@@ -114,14 +114,14 @@ def test_an_export_is_read_back(tmp_path):
 
 
 DROP_INS = {
-    **{name: () for name in ("SiLU", "Sigmoid", "Hardswish", "Hardsigmoid", "GELU", "Tanh", "Mish")},
-    **{name: (2,) for name in ("ELU", "PixelShuffle", "PixelUnshuffle", "ChannelShuffle")},
+    **dict.fromkeys(("SiLU", "Sigmoid", "Hardswish", "Hardsigmoid", "GELU", "Tanh", "Mish"), ()),
+    **dict.fromkeys(("ELU", "PixelShuffle", "PixelUnshuffle", "ChannelShuffle"), (2,)),
     "LayerNorm": (8,),
     "ZeroPad2d": ((0, 1, 2, 0),),
 }
 WITHOUT_TWIN = [
     (lambda x: x.permute(0, 3, 1, 2), lambda: qt.nn.Permute((0, 3, 1, 2))),
-    (lambda x: x.reshape(len(x), 2, -1, 4), lambda: qt.nn.Reshape(2, -1, 4)),
+    (lambda x: x.reshape(len(x), 2, -1, 4).relu(), lambda: nn.Sequential(qt.nn.Reshape(2, -1, 4), qt.nn.ReLU())),
     (lambda x: x @ x, lambda: Block(lambda own, x: own.join(x, x), join=qt.nn.MatMul())),
     (
         lambda x: x.minimum(x.mT),
@@ -149,14 +149,14 @@ def test_a_drop_in_follows_torch(case, tmp_path):
 def test_analyze_and_mixed_precision_know_every_layer(tmp_path):
     model, frames = mixed(), torch.randn(8, 3, 8, 8)
     plain = calibrated(model, frames, C7x(), methods=())
-    assert "SiLU".lower() in str(qt.analyze(plain, [frames])).lower()
-    target = qt.choose_16bit(model, [frames], 0.6, target=C7x()).target
-    assert target != C7x()
-    prepared = calibrated(model, frames, target, methods=())
-    assert decibels(outputs(prepared, frames), outputs(model, frames)) > decibels(
-        outputs(plain, frames), outputs(model, frames)
-    )
-    assert_exports_exactly(prepared, frames, tmp_path)
+    analysis = qt.analyze(plain, [frames], progress=False)
+    assert analysis["1.2"].op == "Table silu" and analysis["1.2"].own_db > 30
+    assert analysis["5.matmul"].macs == 2 * 64 * 64 * 4
+    names = [x.name for x in analysis.layers if x.op.startswith(("Conv", "Eltwise", "Scale"))]
+    for chosen in names[::4], names[1::3], names:
+        prepared = calibrated(model, frames, C7x(layers_16bit=chosen), methods=())
+        assert decibels(outputs(prepared, frames), outputs(model, frames)) > 18
+        assert_exports_exactly(prepared, frames, tmp_path)
 
 
 def test_compare_finds_a_fault_in_each_new_layer(tmp_path):

@@ -31,6 +31,14 @@ EVERY_SETTING = [
 ]
 
 
+def is_in_reference(layer):
+    """TI's recorded layers and test_blocks.py cover what the tests' own compiler lacks."""
+    op = layer.op
+    if isinstance(op, ops.Eltwise):
+        return op.kind in ("sum", "product") and not op.broadcasts
+    return not isinstance(op, ops.AxisSoftmax | ops.Reshape | ops.Transpose | ops.Pad | ops.Part)
+
+
 def calibrated(model, data, target):
     return qt.calibrate(qt.prepare(model, data, target=target), [data], methods=(), progress=False).eval()
 
@@ -43,7 +51,8 @@ def runnable_network(seed, target, **options):
         except qt.TidlError:
             continue
         graph = record(model, [data]).graph
-        if not any(finding.severity == "error" for finding in target.violations(graph)):
+        is_known = all(map(is_in_reference, graph.layers))
+        if is_known and not any(finding.severity == "error" for finding in target.violations(graph)):
             return qt.calibrate(model, [data], methods=(), progress=False), data
     raise AssertionError("every network was refused")
 

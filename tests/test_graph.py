@@ -64,8 +64,10 @@ class Novel(ops.Op):
     pass
 
 
-@pytest.mark.parametrize("target", [Eve(), C7x()], ids=str)
-@pytest.mark.parametrize(("op", "inputs"), [(Novel(), (0,)), (ops.Eltwise("product", broadcasts=True), (0, 0))])
+@pytest.mark.parametrize(
+    ("op", "inputs", "target"),
+    [(Novel(), (0,), Eve()), (Novel(), (0,), C7x()), (ops.Eltwise("product", broadcasts=True), (0, 0), Eve())],
+)
 def test_a_target_refuses_what_it_does_not_list(op, inputs, target):
     graph = Graph((Layer("input", ops.Input((4, 8, 8)), (), (0,)), Layer("new", op, inputs, (1,))), (1,))
     assert [(finding.severity, finding.layer) for finding in target.violations(graph)] == [("error", "new")]

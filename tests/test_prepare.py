@@ -243,11 +243,11 @@ def test_every_refusal_is_listed_at_once_by_module(data):
         "mean": nn.AvgPool2d(3, 1, 1, count_include_pad=False),
         "smooth": nn.Upsample(scale_factor=2, mode="bilinear"),
     }
-    model = Model(lambda m, x: m.smooth(m.mean(m.mirror(m.wide(m.gate(x))))) * x.mean((2, 3), keepdim=True), **layers)
+    model = Model(lambda m, x: m.smooth(m.mean(m.mirror(m.wide(m.gate(x))))).flip(1), **layers)
     with pytest.raises(qt.TidlError) as raised:
         qt.prepare(model, data)
     assert {line.split(":")[0] for line in str(raised.value).splitlines()[1:]} == {
-        f"- {name}" for name in [*layers, "mul"]
+        f"- {name}" for name in [*layers, "flip"]
     }
 
 

@@ -20,11 +20,13 @@ EXAMPLE = torch.ones(2, 3, 8, 8)
 def test_check_lists_every_finding_with_its_module_or_line(target):
     def body(m, x):
         maps = [m.gate(x), m.picky(m.conv(x))]
-        return torch.cat([each.flatten(2) for each in maps], 2).transpose(1, 2)
+        return torch.cat([each.flatten(2).cumsum(2) for each in maps], 2).flip(1).transpose(1, 2)
 
-    model = Model(body, gate=nn.Tanh(), picky=Function(lambda x: x if x.sum() > 0 else -x), conv=conv(3, 2))
+    model = Model(body, gate=nn.Softplus(), picky=Function(lambda x: x if x.sum() > 0 else -x), conv=conv(3, 2))
     errors = qt.check(model, EXAMPLE, target=target).errors
-    assert [error.layer for error in errors] == ["gate", "picky", "flatten", "flatten#2", "cat", "transpose"]
+    on_eve = ["gate", "picky", "flatten", "cumsum", "flatten#2", "cumsum#2", "cat", "flip", "transpose"]
+    elsewhere = ["gate", "picky", "cumsum", "cumsum#2", "flip"]
+    assert [error.layer for error in errors] == (on_eve if target.name == "eve" else elsewhere)
     assert all(re.search(r"test_refusals.py:\d+", error.problem) for error in errors[1:])
     assert qt.check(model, EXAMPLE, target=target, cut_after=["conv"]).ok
 
@@ -41,7 +43,7 @@ def test_check_gives_a_finding_for_code_that_cannot_be_traced():
 
 BODIES = [
     lambda m, x: x.sigmoid(),
-    lambda m, x: x * x.mean((2, 3), keepdim=True),
+    lambda m, x: x @ x,
     lambda m, x: x.clamp(-1, 1),
     lambda m, x: x / (x.relu() + 1),
     lambda m, x: x.view(-1, 4, 16, 8),
@@ -59,7 +61,7 @@ def test_what_tidl_rt_has_is_not_blamed_on_the_device(body):
 
 def test_what_tidl_1_lacks_is_blamed_on_the_device():
     problems = [qt.check(Model(body), EXAMPLE).errors[0].problem for body in BODIES[:2]]
-    assert "the device has no 'sigmoid'" in problems[0] and "the device has no broadcast" in problems[1]
+    assert "the device has no 'sigmoid'" in problems[0] and "the device has no 'bmm'" in problems[1]
 
 
 def test_an_onnx_operator_that_tidl_rt_has(tmp_path):

@@ -67,12 +67,12 @@ def pair(request):
 
 def test_each_call_gets_the_loss_of_its_own_labels(pair):
     model, prepared, frames = pair
-    for counts in (1, 2, 3), (30, 0, 20), (40,), (1, 2, 3):
+    for counts in (1, 2, 3), (40,), (1, 2, 3), (30, 0, 20):
         x, labels = frames[: len(counts)], labels_of(*counts)
         own, expected = prepared(x, labels), model(x, labels)
         assert own["count"] == sum(counts)
         assert own["loss"] != expected["loss"] and own["loss"].item() == pytest.approx(expected["loss"].item(), 0.02)
-    weights = (x.backbone[0].weight for x in (prepared, model))
+    weights = (x.head.scores.weight for x in (prepared, model))
     assert decibels(*(torch.autograd.grad(x["loss"], y)[0] for x, y in zip((own, expected), weights, strict=True))) > 12
 
 

@@ -38,7 +38,7 @@ class Substituted(NamedTuple):
 def substitute(model: nn.Module, example: Tensor | Sequence[Tensor], *, target: Target | None = None) -> Substituted:
     """A float copy of `model` in which what the target lacks is replaced by the nearest thing that it has.
 
-    Unlike `qt.prepare`'s own rewrites, these change the function, so fine-tune the copy. The parameters keep their names.
+    These swaps change the function, so fine-tune the copy. The parameters keep their names.
 
     Args:
         example: a batch of real frames, or a tuple of one per input. A new BatchNorm takes its statistics from it.
@@ -46,7 +46,7 @@ def substitute(model: nn.Module, example: Tensor | Sequence[Tensor], *, target: 
     if not isinstance(model, nn.Module) or hasattr(type(model), "own_recording"):
         raise TidlError(f"substitute needs the float model, and got a {type(model).__name__}.")
     model, target = copy.deepcopy(nn.Sequential(model) if _as_batch_norm(model) else model), target or Eve()
-    swaps, norms, callers = [], [], []  # type: list[Swap], list[nn.Module], list[str]
+    swaps, norms, callers = [], [], []  # type: list[Swap], list[nn.BatchNorm2d], list[str]
     for name, module in list(model.named_modules(remove_duplicate=False)):
         if norm := _as_batch_norm(module):
             model.set_submodule(name, norm)

@@ -1,4 +1,4 @@
-"""Other ways to compute a convolution, a pool or a transposition, for a device that lacks the one asked for. Each keeps the function."""
+"""Forms of a convolution, a pool or a transposition with the same function, for a device that lacks the original."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress

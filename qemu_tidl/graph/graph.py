@@ -169,6 +169,8 @@ class Graph:
 
     def macs(self, layer: Layer) -> int:
         """Multiply-accumulates per frame, without the merged activation and pool."""
+        if isinstance(layer.op, ops.MatrixProduct):
+            return prod(self.shapes[layer.outputs[0]]) * self.shapes[layer.inputs[0]][2]
         if not isinstance(layer.op, ops.Weighted):
             return 0
         inputs = self.input_shapes(layer)

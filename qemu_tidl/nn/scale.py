@@ -16,6 +16,12 @@ from qemu_tidl.nn.base import DeviceModule
 from qemu_tidl.nn.conv import only_taps
 
 
+def as_filter(channels: int, source: Source) -> tuple[ops.Conv, Source]:
+    """A scale as a depthwise convolution, which can hold a bias that is large beside its input."""
+    conv = ops.Conv(channels, channels, Window((3, 3), padding=(1, 1)), channels)
+    return conv, replace(source, arrange=partial(only_taps, rows=(1, 2), columns=(1, 2)))
+
+
 class Scale(DeviceModule):
     """Any chain of per-channel affines, then an activation."""
 
@@ -30,8 +36,8 @@ class Scale(DeviceModule):
             return self._add(self._layer(op), [x], Source(affines=self.affines, slope=slope))[0]
         layer, source = self._layer(op), Source(affines=self.affines)
         if self.stage.as_filter:
-            layer = replace(layer, op=ops.Conv(op.channels, op.channels, Window((3, 3), padding=(1, 1)), op.channels))
-            source = replace(source, arrange=partial(only_taps, rows=(1, 2), columns=(1, 2)))
+            conv, source = as_filter(op.channels, source)
+            layer = replace(layer, op=conv)
         if slope is None:
             return self._add(layer, [x], source)[0]
         scaled = self._add(replace(layer, activation=Activation.NONE), [x], source)

@@ -1,6 +1,7 @@
 """Activations that the device looks up in a table. Each is a layer of its own, and needs no calibration."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -9,9 +10,11 @@ from qemu_tidl.engine.source import Source, Terms
 from qemu_tidl.graph import ops
 from qemu_tidl.graph.graph import Activation
 from qemu_tidl.nn.base import DeviceModule
+from qemu_tidl.nn.scale import as_filter
 
 
-class _Fixed(NamedTuple):
+@dataclass(frozen=True)
+class _Fixed:
     """An affine of two numbers."""
 
     scale: float
@@ -42,13 +45,17 @@ class Table(DeviceModule):
                 x = self._looked_up(
                     ops.Pointwise("tanh"), self._add_helper("half", scale, [x], _affine(0.5), 0.5), "tanh"
                 )
-                return self._add_helper("lift", scale, [x], _affine(0.5, 0.5), span=(0, 1))
+                return self._shifted("lift", x, _affine(0.5, 0.5), span=(0, 1))
             if op.name == "hardsigmoid":
-                x = self._add_helper("cut", scale, [x], _affine(1, 3), span=(0, 6), activation=Activation.RELU6)
+                x = self._shifted("cut", x, _affine(1, 3), span=(0, 6), activation=Activation.RELU6)
                 return self._add_helper("sixth", scale, [x], _affine(1 / 6), span=(0, 1))
             if gate := {"silu": ops.Pointwise("sigmoid"), "hardswish": ops.HARD_SIGMOID}.get(op.name):
                 return self._add_helper("product", ops.Eltwise("product"), [x, self._looked_up(gate, x, "gate")])
         return self._add_helper(role, op, [x]) if role else self._add(self._layer(op), [x])[0]
+
+    def _shifted(self, role: str, x: Symbol, affine: Source, **output: Any) -> Symbol:
+        conv, source = as_filter(x.frame_shape[0], affine)
+        return self._add_helper(role, conv, [x], source, **output)
 
 
 def _affine(scale: float, shift: float = 0.0) -> Source:

@@ -32,7 +32,7 @@ def softmax_in_lanes(op: ops.AxisSoftmax, x: Tensor, odds: Tensor, lowest: int) 
 
 
 def layer_norm_codes(x: Tensor, epsilon: Number, scale: Number, refines: bool) -> Tensor:
-    """Before saturation. `epsilon` is in the units of the variance here: levels squared, times the row's length squared."""
+    """Before saturation. `epsilon` is in the variance's units here: levels squared, times the row's length squared."""
     x, count = x.detach().float(), x.shape[3]
     wide = x.double()
     total = wide.sum(3, keepdim=True)

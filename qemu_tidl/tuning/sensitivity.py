@@ -56,7 +56,7 @@ def sensitivities(recording: Recording) -> dict[str, Sensitivity]:
         scores = [values[data_id] for data_id in score_tensors(recording)]
         signs = [torch.randint(2, x.shape, generator=generator).to(x) * 2 - 1 for x in scores]
         probes = [sign / (x.detach().norm() + 1e-12) for sign, x in zip(signs, scores, strict=True)]
-        gradients = torch.autograd.grad(scores, list(sums.values()), probes, materialize_grads=True)
+        gradients = torch.autograd.grad(scores, list(sums.values()), probes, materialize_grads=True) if sums else ()
 
     def mean_square(x: Tensor, data_id: int) -> Tensor:
         return by_channel(x.detach(), graph.ranks[data_id]).square().mean((0, 2, 3))

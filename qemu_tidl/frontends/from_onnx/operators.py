@@ -145,8 +145,23 @@ def _folded(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     return reduce(function, operands)
 
 
-def _joined(axis: int, *tensors: Tensor) -> Tensor:
-    return torch.cat(tensors, axis)
+def _concat(node: OnnxNode) -> nn.Module:
+    axis, constants = node.attribute("axis"), [value.constant for value in node.operands]
+    shared = [x is not None and len(x) == 1 and axis % x.ndim != 0 for x in constants]
+    return FunctionModule(partial(_joined, axis, shared), constants)
+
+
+def _joined(axis: int, shared: list[bool], *tensors: Tensor) -> Tensor:
+    """Each frame gets a constant that is `shared`, such as a class token."""
+    pairs, frames = zip(tensors, shared, strict=True), tensors[shared.index(False)]
+    return torch.cat([x.expand(frames.size(0), *x.shape[1:]) if is_shared else x for x, is_shared in pairs], axis)
+
+
+def _expand(node: OnnxNode) -> nn.Module:
+    (shape,) = node.shapes
+    if node.constant(1) is None or len(shape) != len(node.shape) or shape[:1] != node.shape[:1]:
+        raise UnknownForm("that repeats frames")
+    return FunctionModule(methodcaller("expand", (-1, *shape[1:])))
 
 
 def _split(node: OnnxNode) -> nn.Module | None:
@@ -272,9 +287,7 @@ CONVERTERS: dict[str, Callable[[OnnxNode], nn.Module | None]] = {
     "BatchNormalization": _batch_norm,
     "Cast": _cast,
     "Clip": _clip,
-    "Concat": lambda node: FunctionModule(
-        partial(_joined, node.attribute("axis")), [value.constant for value in node.operands]
-    ),
+    "Concat": _concat,
     "Conv": windows.conv,
     "ConvTranspose": windows.conv_transpose,
     "DepthToSpace": _depth_to_space,
@@ -282,6 +295,7 @@ CONVERTERS: dict[str, Callable[[OnnxNode], nn.Module | None]] = {
     "Dropout": _dropout,
     "Elu": lambda node: nn.ELU(node.attribute("alpha", 1.0)),
     "Erf": lambda node: FunctionModule(torch.erf),
+    "Expand": _expand,
     "Flatten": _reshape,
     "Gather": _gather,
     "Gelu": lambda node: nn.GELU("tanh" if node.attribute("approximate") == "tanh" else "none"),

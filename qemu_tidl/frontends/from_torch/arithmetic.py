@@ -83,8 +83,8 @@ class Arithmetic(Layouts):
         if len(a.shape) != len(b.shape) or a.shape[0] != b.shape[0] or a.shape[:-3] != b.shape[:-3]:
             self._refuse("it broadcasts over the batch, or over an axis in front of the last three")
         frames = [ops.as_shape((x.shape[0] // x.view.stored[0], *x.shape[1:])) for x in (a, b)]
-        parts = [self._stored_as(x, frame).stored for x, frame in zip((a, b), frames, strict=True)]
-        return self._place(module, *parts, op=op).reshaped(shape)
+        stored = (self._stored_as(x, frame).stored for x, frame in zip((a, b), frames, strict=True))
+        return self._place(module, *stored, op=op).reshaped(shape)
 
     def torch_add(self, input: Any, other: Any, alpha: float = 1) -> Any:
         a, b = sorted((input, self._scaled(other, alpha)), key=lambda x: not isinstance(x, Activations))

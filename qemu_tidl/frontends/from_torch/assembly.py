@@ -95,7 +95,7 @@ class Assembly:
         """So that the application gets an output as the model has it."""
         own, count = self.on_device[node], len(self.sketch.names)
         layouts = Lowering(self.sketch, self.traced.name(node), None, set())
-        if any(isinstance(x, Activations) and x.own_view for x in tree_leaves(own)):
+        if layouts._rearranges and any(isinstance(x, Activations) and x.own_view for x in tree_leaves(own)):
             self.on_device[node] = tree_map_only(
                 Activations, lambda x: layouts.plain(x, is_output=True) if x.view.keeps_frames_apart else x, own
             )

@@ -467,7 +467,7 @@ class _Tracer(fx.Tracer):
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **options: Any) -> fx.Proxy:
         if _is_wrapped(target):
-            return self._traced_or_whole(target, args, kwargs)  # type: ignore[no-any-return]
+            return self._traced_or_whole(target, args, kwargs)
         proxy = super().create_proxy(kind, target, args, kwargs, *more, **options)
         first, values = args[0] if args else None, self.traced.values
         if isinstance(values[proxy.node], str | torch.dtype | torch.device):  # which torch takes only as they are

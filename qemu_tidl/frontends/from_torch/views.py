@@ -51,7 +51,7 @@ class View:
 
     def by_axis(self) -> list[list[Run]] | None:
         """None if an axis ends in the middle of a run that its length does not divide."""
-        pending, axes = list(self.runs[::-1]), []
+        pending, axes = list(self.runs[::-1]), list[list[Run]]()
         for length in self.shape:
             axes.append([])
             while length > 1:

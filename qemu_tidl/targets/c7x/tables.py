@@ -71,7 +71,7 @@ def fault(op: Pointwise, soc: str, bits: int, multiplies: bool) -> str | None:
 def covered(op: Pointwise, source: Format) -> Span:
     """What the function makes of all that its input can hold."""
     ends = (np.array([source.low, source.high]) - source.zero_point) / source.inverse_scale
-    values = _exact(op, np.concatenate([np.linspace(*ends, 256), np.linspace(-3, 0, 121).clip(*ends)]))
+    values = _exact(op, np.concatenate([np.linspace(ends[0], ends[1], 256), np.linspace(-3, 0, 121).clip(*ends)]))
     return float(values.min()), float(values.max())
 
 

@@ -129,7 +129,8 @@ def split_means(draft: Draft) -> None:
 
 def split_rearrangements(draft: Draft) -> None:
     for item in draft.of(Blocks):
-        assert isinstance(op := item.op, Blocks)
+        op = item.op
+        assert isinstance(op, Blocks)
         moved = [op.dimensions[axis] for axis in op.order]
         for stage, dimensions in (
             (ops.Reshape(ops.as_shape(op.dimensions)), op.dimensions),
