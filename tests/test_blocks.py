@@ -159,6 +159,12 @@ def test_analyze_and_mixed_precision_know_every_layer(tmp_path):
         assert_exports_exactly(prepared, frames, tmp_path)
 
 
+def test_analyze_does_not_count_what_a_table_ignores():
+    model, frames = network("Hardswish"), 10 * torch.randn(8, 3, 8, 8)
+    before = qt.analyze(model, [frames], target=C7x(), methods=(), progress=False)["1.0"]
+    assert before.stored["min"] > -4 and before.own_db > 30 and before.cause != "clipping"
+
+
 def test_compare_finds_a_fault_in_each_new_layer(tmp_path):
     frames = torch.randn(8, 3, 8, 8)
     prepared = calibrated(mixed("SiLU", "attention"), frames, C7x(), methods=())
@@ -170,6 +176,16 @@ def test_compare_finds_a_fault_in_each_new_layer(tmp_path):
     for data_id in list(clean)[1:]:
         board = write_board(tmp_path / str(data_id), clean | {data_id: clean[data_id] ^ 16}, NEW + ".y")
         assert min(causes(qt.compare(export, board))) == data_id
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_strided_1x1_convolution_of_three_channels_trains(padding):
+    """As in RepVGG's stem. torch's own routine for it corrupts the heap."""
+    model, frames = nn.Sequential(conv(3, 48, stride=2, padding=padding)), torch.randn(4, 3, 64, 64)
+    prepared, direction = calibrated(model, frames, C7x(), methods=()), torch.randn_like(model(frames))
+    for is_training in (True, False) * 5:
+        own = gradients(prepared.train(is_training), frames, direction)
+        assert decibels(own, gradients(model, frames, direction)) > 20
 
 
 def test_torch_compile_changes_no_value():

@@ -106,11 +106,17 @@ class Meter:
         gradients: dict[int, Tensor],
     ) -> None:
         tally, format = self.tallies[layer.name], self.formats[layer.outputs[0]]
+        span = self.graph.telling_span(layer)
+
+        def as_read(x: Tensor) -> Tensor:
+            """What a table behind it cannot tell apart is no error."""
+            return x if span == layer.activation.bounds else x.clamp(*span)
+
         for data_id in layer.outputs:
-            device = self._true(integers, data_id)
-            error = device - reference[data_id].reshape(device.shape)
+            device, wanted = as_read(self._true(integers, data_id)), as_read(reference[data_id])
+            error = device - wanted.reshape(device.shape)
             tally.values += device.numel()
-            tally.signal += _dot(reference[data_id], reference[data_id])
+            tally.signal += _dot(wanted, wanted)
             tally.total += _dot(error, error)
             seen = torch.bincount(_flat(integers[data_id]).int() - format.low, minlength=1 << format.bits) > 0
             tally.levels = seen if tally.levels is None else tally.levels | seen
@@ -119,7 +125,7 @@ class Meter:
         if not layer.op.rounds:
             return
         inputs = [self._true(integers, i) for i in layer.inputs] or [reference[data_id]]
-        (ideal,) = run_in_float(replace(layer, pool=None), parameters, inputs)
+        (ideal,) = map(as_read, run_in_float(replace(layer, pool=None), parameters, inputs))
         clipped, rounded = _on_levels(ideal, format)
         tally.clipped += int((clipped != ideal).count_nonzero()) / ideal[0].numel()
         ideal, clipped, rounded = (

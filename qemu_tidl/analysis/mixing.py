@@ -23,6 +23,7 @@ _MEASURED = 4  # one frame in so many
 _FEWEST_FRAMES = 8
 _LEAST_GAIN = 0.002
 """A smaller share of the error is not worth a wide layer."""
+_NO_CORRECTIONS = ("equalization", "clipping")
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,14 @@ def choose_16bit(
             raise TidlError(f"Choosing needs {_FEWEST_FRAMES} frames, and got {len(frames[0])}. Give about a hundred.")
         is_measured = torch.arange(len(frames[0])) % _MEASURED == _MEASURED - 1
         samples, unseen = ([x[mask] for x in frames] for mask in (~is_measured, is_measured))
-        graph, narrow = subject.in_float.graph, calibrate(subject.model, [samples], progress=progress)
-        before = output_decibels(narrow, unseen)
+        # A correction for earlier layers' errors would count as an error of the layer that makes it.
+        graph, plain = (
+            subject.in_float.graph,
+            calibrate(subject.model, [samples], methods=_NO_CORRECTIONS, progress=progress),
+        )
+        steps = _widenings(target, graph, analyze(plain, [unseen], progress=progress), budget)
+        before = output_decibels(calibrate(subject.model, [samples], progress=progress), unseen)
         best = Mixed(target, _wide_macs(target, graph), before, before)
-        steps = _widenings(target, graph, analyze(narrow, [unseen], progress=progress), budget)
         # The estimate misses what a change of width costs elsewhere, so a smaller choice may be the better one.
         for trial in progress_bar(
             list(dict.fromkeys(steps[-1:] + steps[len(steps) // 2 :][:1])), "Measuring", progress
@@ -87,7 +92,8 @@ def _widenings(target: Target, graph: Graph, analysis: Analysis, budget: float) 
     curable = {layer.name: layer.cost * (1 - layer.clipping) for layer in analysis.layers}
     names = [x.name for x in graph.layers if isinstance(x.op, ops.Conv | ops.Dense | ops.Scale | ops.Eltwise)]
     # What a name widens hardly depends on the other names.
-    wide = {name: _wide_tensors(target.with_16_bits([name]), graph) for name in names}
+    groups = {name: _with_followers(target, graph, [name]) for name in names}
+    wide = {name: _wide_tensors(target.with_16_bits(group), graph) for name, group in groups.items()}
     steps, chosen = [target], _wide_tensors(target, graph)
     while wide:
         spent = _macs_on(chosen, graph)
@@ -96,10 +102,24 @@ def _widenings(target: Target, graph: Graph, analysis: Analysis, budget: float) 
         wide = {name: ids for name, ids in wide.items() if gains[name] >= _LEAST_GAIN and costs[name] <= budget}
         if wide:
             name = max(wide, key=lambda name: gains[name] / (costs[name] - spent + 1e-3))
-            ids, trial = wide.pop(name), steps[-1].with_16_bits([name])
+            ids, trial = wide.pop(name), steps[-1].with_16_bits(groups[name])
             if all(x.severity != "error" for x in trial.violations(graph)) and _wide_macs(trial, graph) <= budget:
                 steps, chosen = [*steps, trial], chosen | ids
     return steps[1:]
+
+
+def _with_followers(target: Target, graph: Graph, names: list[str]) -> list[str]:
+    """And the tables and products behind them. A table would round again at once, and a product rounds down."""
+    wide = _wide_tensors(target.with_16_bits(names), graph)
+    followers = [
+        x.name
+        for x in graph.layers
+        if (isinstance(x.op, ops.Pointwise) or ops.is_eltwise(x.op, "product"))
+        and wide.intersection(x.inputs)
+        and x.outputs[0] not in wide
+        and x.name not in names
+    ]
+    return _with_followers(target, graph, names + followers) if followers else names
 
 
 def _wide_tensors(target: Target, graph: Graph) -> set[int]:

@@ -27,7 +27,18 @@ def per_channel(values: Tensor) -> Tensor:
     return values.reshape(-1, 1, 1)
 
 
+def unstrided(op: ops.Conv, x: Tensor) -> tuple[ops.Conv, Tensor]:
+    """With channels last, oneDNN's gradient of a strided 1x1 convolution of odd channel counts corrupts the heap."""
+    window, (rows, columns) = op.window, op.window.stride
+    if window.kernel != (1, 1) or rows == columns == 1 or op.in_channels // op.groups % 16 == 0:
+        return op, x
+    x = F.pad(x, borders) if any(borders := window.borders(size_of(x))) else x
+    return replace(op, window=Window((1, 1))), x[:, :, ::rows, ::columns]
+
+
 def linear(op: ops.Op, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if isinstance(op, ops.Conv):
+        op, x = unstrided(op, x)
     match op:
         case ops.Conv(window=window):
             is_plain = window.is_even and not window.centred

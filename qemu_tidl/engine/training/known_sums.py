@@ -9,7 +9,7 @@ from qemu_tidl.cpu.geometry import evened
 from qemu_tidl.cpu.shortcuts import bytes_pay, sums_in_bytes
 from qemu_tidl.fixed.format import Format
 from qemu_tidl.graph import ops
-from qemu_tidl.runtime.operations import linear, per_channel
+from qemu_tidl.runtime.operations import linear, per_channel, unstrided
 
 _LARGE = 1 << 18  # gradient values, beyond which oneDNN's own sum for the bias can take five times as long as torch's
 
@@ -39,6 +39,7 @@ def device_sums(
     op: ops.Conv, x: Tensor, format: Format | None, codes: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     """The device's accumulators, in float32. `format` is that of `x`, unless it holds fractions."""
+    op, x = unstrided(op, x)
     op, padded = evened(op, 0)
     x = padded(x)
     whole, fixed_bias = x.detach().float(), None if bias is None else bias.detach()
@@ -54,6 +55,7 @@ def real_sums(
     op: ops.Conv, x: Tensor, format: Format | None, code: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     """`linear`, for a weight that is a whole number of times `code` in each output channel."""
+    op, x = unstrided(op, x)
     if format and x.dtype == torch.float32 and bytes_pay(op, x):
         even, padded = evened(op, 0)
         wider = padded(x)
