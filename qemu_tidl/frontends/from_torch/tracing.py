@@ -324,10 +324,14 @@ class _Tracer(fx.Tracer):
         return self._traced_or_whole(method, args, kwargs)
 
     def _traced_or_whole(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        undo = self._undoing(args, kwargs)
+        """Whole also if a trace of it would serve only one size of batch."""
+        undo, fixes_batch = self._undoing(args, kwargs), self.traced.fixes_batch
         with suppress(Exception):
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if self.traced.fixes_batch == fixes_batch:
+                return result
         undo()
+        self.traced.fixes_batch = fixes_batch
         return self.create_proxy("call_function", _Whole(function), args, kwargs)
 
     def _undoing(self, args: Any, kwargs: Any) -> Callable[[], None]:
