@@ -15,7 +15,7 @@ from torch import nn
 
 import qemu_tidl as qt
 from qemu_tidl.targets import C7x, Eve
-from tests.blocks import BLOCKS, Block, conv
+from tests.blocks import BLOCKS, Block, conv, tokens
 from tests.dumps import causes, write_board
 from tests.networks import Function
 from tests.test_c7x_exactness import EVERY_SETTING, TARGETS
@@ -81,8 +81,8 @@ def mixed(*names):
     return network(*names or ("SiLU", "hard gate", "pixel shuffles", "class token", "attention", "convnext"))
 
 
-# torch cannot export the first two, and puts the batch second in the last.
-@pytest.mark.parametrize("name", [x for x in BLOCKS if x not in ("pyramid", "channel shuffle", "multi-head")])
+# torch cannot export these two.
+@pytest.mark.parametrize("name", [x for x in BLOCKS if x not in ("pyramid", "channel shuffle")])
 def test_a_block_is_read_from_onnx(name, tmp_path):
     model, frames = network(name), torch.randn(8, 3, 8, 8)
     for opset in (14, 20) if name in ("GELU", "Mish", "layer norm", "convnext") else (20,):
@@ -186,6 +186,50 @@ def test_a_strided_1x1_convolution_of_three_channels_trains(padding):
     for is_training in (True, False) * 5:
         own = gradients(prepared.train(is_training), frames, direction)
         assert decibels(own, gradients(model, frames, direction)) > 20
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_an_onnx_transformer_takes_any_batch(batch, tmp_path):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
+    model, frames = nn.Sequential(conv(3, 8), Function(tokens), layer).eval(), torch.randn(5, 3, 8, 8)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model, (frames[:batch],), tmp_path / "model.onnx", opset_version=17, dynamo=False)
+    module, _ = qt.read_onnx(tmp_path / "model.onnx")
+    assert decibels(outputs(module, frames), outputs(model, frames)) > 80
+    assert decibels(outputs(calibrated(module, frames, C7x(), methods=()), frames), outputs(model, frames)) > 22
+
+
+@pytest.mark.parametrize("depth", [-1e4, -torch.inf])
+def test_a_mask_leaves_the_scores_their_levels(depth):
+    mask, frames = torch.full((64, 64), depth).triu(1), torch.randn(8, 3, 8, 8)
+    for attend in (
+        lambda y: F.scaled_dot_product_attention(y, y, y, attn_mask=mask),
+        lambda y: (y @ y.mT / 3 + mask).view(-1, 1, 64, 64).softmax(-1) @ y,
+    ):
+        model = nn.Sequential(conv(3, 8), Function(lambda x, attend=attend: attend(tokens(x)[:, None]))).eval()
+        assert decibels(outputs(calibrated(model, frames, C7x(), methods=()), frames), outputs(model, frames)) > 22
+
+
+@pytest.mark.parametrize(
+    "body, cause",
+    [
+        (lambda own, y: y.transpose(0, 1).sigmoid(), "Put the batch first"),
+        (lambda own, y: own.heads(y, y, y)[1], "attention's weights"),
+        (lambda own, y: own.heads(own.query.expand(y.size(0), -1, -1), y, y)[0], "takes a constant"),
+    ],
+)
+def test_what_an_export_could_not_return_is_refused(body, cause):
+    block = Block(body, heads=nn.MultiheadAttention(8, 2, batch_first=True), query=torch.randn(1, 3, 8))
+    with pytest.raises(qt.TidlError, match=cause):
+        qt.prepare(nn.Sequential(conv(), Function(tokens), block), torch.randn(2, 8, 8, 8), target=C7x())
+
+
+def test_substitute_swaps_methods_and_keeps_running_statistics():
+    instance = nn.InstanceNorm2d(8, track_running_stats=True)
+    model, frames = nn.Sequential(conv(), instance).eval(), torch.randn(8, 8, 8, 8) + 2
+    torch.testing.assert_close(qt.substitute(model, frames).model(frames), model(frames))
+    changed, _ = qt.substitute(nn.Sequential(conv(), Function(lambda x: x * x.sigmoid() + x.tanh())), frames)
+    assert decibels(outputs(calibrated(changed, frames, Eve(), methods=()), frames), outputs(changed, frames)) > 22
 
 
 def test_torch_compile_changes_no_value():

@@ -153,12 +153,12 @@ def test_every_offender_is_named_at_once(saved):
 
 
 def test_an_operator_without_a_torch_form_runs_on_the_host(saved):
-    path = saved([node("Conv", ["x", "w"], ["c"]), node("Erf", ["c"], ["y"], "erf")], w=random(2, 2, 1, 1))
+    path = saved([node("Conv", ["x", "w"], ["c"]), node("Sin", ["c"], ["y"], "sine")], w=random(2, 2, 1, 1))
     (module, example), x = read_onnx(path), torch.randn(3, 2, 8, 8)
-    prepared = qt.prepare(module, example, host=["erf"])
+    prepared = qt.prepare(module, example, host=["sine"])
     qt.calibrate(prepared, [x], methods=(), progress=False)
-    assert (prepared.eval()(x) - module.c(x).erf()).abs().max() < 0.1
-    with pytest.raises(TidlError, match=r"'erf'.*no gradient"):
+    assert (prepared.eval()(x) - module.c(x).sin()).abs().max() < 0.1
+    with pytest.raises(TidlError, match=r"'sine'.*no gradient"):
         module(x).sum().backward()
 
 

@@ -119,3 +119,25 @@ def wrapped(x):
 def test_a_function_that_is_wrapped_for_fx_is_traced():
     model, x = nn.Sequential(conv(), Function(lambda x: wrapped(x))).eval(), torch.randn(4, 8, 8, 8)
     assert decibels(qt.calibrate(qt.prepare(model, x), [x], progress=False)(x), model(x)) > 25
+
+
+class Picky(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = conv()
+
+    def forward(self, x, labels=None):
+        scores = self.conv(x)
+        if labels is None:
+            return scores
+        return self.loss(scores, labels["own"]) + (0 if labels.get("bonus") is None else 100)
+
+    def loss(self, scores, own):
+        return scores.mean() + (10 if isinstance(own, list) else 20 if own.dtype == torch.long else 30)
+
+
+def test_a_branch_on_the_form_of_the_labels_is_followed():
+    model, x = Picky().eval(), torch.randn(4, 8, 8, 8)
+    prepared = qt.calibrate(qt.prepare(model, x), [x], progress=False)
+    for labels in [{"own": x}, {"own": x.long()}, {"own": [x]}, {"own": x, "bonus": x}, {"own": x, "bonus": None}] * 2:
+        assert prepared(x, labels).item() == pytest.approx(model(x, labels).item(), abs=0.1)

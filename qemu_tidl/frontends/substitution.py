@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -47,11 +47,12 @@ def substitute(model: nn.Module, example: Tensor | Sequence[Tensor], *, target: 
         raise TidlError(f"substitute needs the float model, and got a {type(model).__name__}.")
     model, target = copy.deepcopy(nn.Sequential(model) if _as_batch_norm(model) else model), target or Eve()
     swaps, norms, callers = [], [], []  # type: list[Swap], list[nn.BatchNorm2d], list[str]
+    replacement = cache(_as_batch_norm)  # a module that is used twice stays one
     for name, module in list(model.named_modules(remove_duplicate=False)):
-        if norm := _as_batch_norm(module):
+        if norm := replacement(module):
             model.set_submodule(name, norm)
             swaps.append(Swap(name, type(module).__name__, "BatchNorm2d"))
-            norms.append(norm)
+            norms += [norm] * (getattr(module, "running_mean", None) is None)
     calls: list[Swap] = []
     with evaluating(model), ExitStack() as hooks, _Swapping(target, lambda *x: calls.append(Swap(callers[-1], *x))):
         for name, module in model.named_modules():
@@ -59,7 +60,13 @@ def substitute(model: nn.Module, example: Tensor | Sequence[Tensor], *, target: 
             hooks.enter_context(module.register_forward_hook(partial(_note_exit, callers)))
         for norm in norms:
             vars(norm).update(training=True, momentum=None)
-        model(*(x.clone() for x in as_arguments(example)))
+        try:
+            model(*(x.clone() for x in as_arguments(example)))
+        except (RuntimeError, ValueError) as error:
+            raise TidlError(
+                f"The model fails in '{callers[-1]}' ({error}). Check the example's shape. Only a norm of "
+                "N x C x H x W can become a BatchNorm2d."
+            ) from None
     for norm in norms:
         vars(norm)["momentum"] = 0.1
     for name in {swap.module for swap in calls}:
@@ -82,6 +89,8 @@ def _as_batch_norm(module: nn.Module) -> nn.BatchNorm2d | None:
     count = module.num_channels if isinstance(module, nn.GroupNorm) else module.num_features
     norm = nn.BatchNorm2d(count, module.eps, affine=module.affine, device=getattr(module.weight, "device", None))
     norm.weight, norm.bias = module.weight, module.bias
+    if isinstance(module, nn.InstanceNorm2d) and module.track_running_stats:
+        norm.running_mean, norm.running_var = module.running_mean, module.running_var
     return norm.train(module.training)
 
 

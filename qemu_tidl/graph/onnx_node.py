@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -16,6 +16,15 @@ _LARGEST_SHAPE_OPERAND = 64
 _IR_VERSION = 10
 
 
+class BatchPlace(NamedTuple):
+    """The file's own batch, in one tensor."""
+
+    size: int = 1
+    axis: int = 0
+    inner: int = 1
+    """How many places of that axis lie between one frame and the next."""
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     shape: tuple[int, ...]
@@ -23,6 +32,7 @@ class Value:
     constant: np.ndarray | None = None
     """None if it depends on the frame."""
     producer: "OnnxNode | None" = None
+    batch: BatchPlace = field(default=BatchPlace())
 
     @staticmethod
     def of(constant: np.ndarray) -> "Value":

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qemu_tidl.frontends.from_onnx import norms, windows
+from qemu_tidl.frontends.from_onnx.batches import batch_behind
 from qemu_tidl.frontends.from_onnx.modules import FunctionModule, parameter, with_weights
 from qemu_tidl.graph.onnx_file import FLOAT_TYPES
 from qemu_tidl.graph.onnx_node import OnnxNode, UnknownForm
@@ -189,8 +190,9 @@ def _reshape(node: OnnxNode) -> nn.Module | None:
     (shape,) = node.shapes
     if prod(shape) != prod(node.shape):
         raise node.invalid(f"it reshapes to {list(shape)}")
-    # The first size is left open, so that any batch fits.
-    return FunctionModule(methodcaller("reshape", (-1, *shape[1:]) if shape else ())) if shape != node.shape else None
+    open_axis = batch_behind(node, shape).axis  # so that any batch fits
+    sizes = tuple(-1 if axis == open_axis else size for axis, size in enumerate(shape))
+    return FunctionModule(methodcaller("reshape", sizes)) if shape != node.shape else None
 
 
 def _reduce(method: str, node: OnnxNode) -> nn.Module | None:

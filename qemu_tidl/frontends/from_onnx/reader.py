@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from qemu_tidl.errors import TidlError, blame
 from qemu_tidl.files import PathLike, read_bytes
+from qemu_tidl.frontends.from_onnx.batches import batch_behind
 from qemu_tidl.frontends.from_onnx.modules import Foreign, FunctionModule, OnnxModel
 from qemu_tidl.frontends.from_onnx.operators import CONVERTERS, softmax_axis
 from qemu_tidl.graph.graph import MAX_TENSOR_VALUES
 from qemu_tidl.graph.onnx_file import FLOAT_TYPES, STANDARD_DOMAINS, array_of, in_running_order, parse
-from qemu_tidl.graph.onnx_node import OnnxNode, UnknownForm, Value, declared, run_alone
+from qemu_tidl.graph.onnx_node import BatchPlace, OnnxNode, UnknownForm, Value, declared, run_alone
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
@@ -81,7 +82,7 @@ class _Reader:
                     f"it leaves the size of its input '{entry.name}' open. Give it as --input-shape CxHxW, "
                     "or as inNumChannels, inHeight and inWidth in an import config"
                 )
-            self._define(entry.name, Value((batch or 1, *frame)))
+            self._define(entry.name, Value((batch or 1, *frame), batch=BatchPlace(batch or 1)))
         if not shapes:
             self.declared = {entry.name: declared(entry.type) for entry in [*graph.value_info, *graph.output]}
         return [self.values[entry.name] for entry in inputs]
@@ -189,7 +190,9 @@ class _Reader:
             outputs[:] = (replace(value, shape=shape) for value, shape in zip(outputs, node.shapes, strict=True))
         if node.unread:
             raise UnknownForm(f"with the attribute {min(node.unread, key=str)}")
-        return self._add(node, module, outputs) if module else node.operands[:1]
+        if module is None:
+            return node.operands[:1]
+        return self._add(node, module, [replace(x, batch=batch_behind(node, x.shape)) for x in outputs])
 
     def _foreign(self, node: OnnxNode, detail: str, outputs: list[Value] | None) -> list[Value]:
         trial = [np.ones(x.shape, x.dtype) if x.constant is None else x.constant for x in node.operands]
@@ -200,7 +203,8 @@ class _Reader:
             guessed = [Value((self.declared.get(name) or node).shape) for name in node.proto.output if name]
             outputs, computable = outputs or guessed, False
         call = FunctionModule(Foreign(node, detail, outputs, computable), [None] * len(_variables(node)))
-        return self._add(node, call, outputs)
+        batch = BatchPlace(_variables(node)[0].batch.size)
+        return self._add(node, call, [replace(x, batch=batch) for x in outputs])
 
     def _add(self, node: OnnxNode, module: nn.Module, outputs: Sequence[Value]) -> list[Value]:
         made = [replace(value, producer=node) for value in outputs]

@@ -22,6 +22,8 @@ SWAP_FIX = "Replace it with qt.substitute, and fine-tune"
 _PROBE = torch.linspace(-6, 6, 49, device="cpu")
 _SPELLED_OUT = [ops.Pointwise(name) for name in ("silu", "hardswish", "gelu")]
 """What models and exporters write as a product with another table."""
+_MASK_FLOOR = -40.0
+"""It masks a score as well as minus infinity does, and leaves the other scores their levels."""
 
 
 class Arithmetic(Layouts):
@@ -31,6 +33,8 @@ class Arithmetic(Layouts):
         """A constant is a value per channel to the device, so the axes that it varies over become the channels."""
         if (scale, shift) == (1, 0):
             return x
+        if self.feeds_softmax and _varying_axes(shift, len(x.shape)):
+            shift = Constant(torch.clamp_min, (shift, _MASK_FLOOR))
         rank = len(x.shape)
         if any(torch.broadcast_shapes(_shape(term), x.shape) != x.shape for term in (scale, shift)) or x.is_expanded:
             self._refuse("its constant is larger than its tensor")

@@ -96,9 +96,10 @@ class Assembly:
         own, count = self.on_device[node], len(self.sketch.names)
         layouts = Lowering(self.sketch, self.traced.name(node), None, set())
         if layouts._rearranges and any(isinstance(x, Activations) and x.own_view for x in tree_leaves(own)):
-            self.on_device[node] = tree_map_only(
-                Activations, lambda x: layouts.plain(x, is_output=True) if x.view.keeps_frames_apart else x, own
-            )
+            if not all(x.view.keeps_frames_apart for x in tree_leaves(own) if x):
+                problem = "it leaves the device with the batch behind another axis"
+                raise Refusal(self.traced.name(node), problem, "Put the batch first, or cut the model in front of that")
+            self.on_device[node] = tree_map_only(Activations, lambda x: layouts.plain(x, is_output=True), own)
             self.steps[node] = self.steps[node] + self.sketch.names[count:]
 
     def _data_ids(self, nodes: Sequence[fx.Node]) -> list[int]:
@@ -139,7 +140,10 @@ class Assembly:
         traced, value = self.traced, self.traced.values[node]
         if op_name(node) == "getitem" and not isinstance(traced.values[node.all_input_nodes[0]], Tensor):
             container = self.on_device.get(node.all_input_nodes[0])
-            return container and container[fx.map_arg(node.args[1], traced.values.__getitem__)]
+            part = container and container[fx.map_arg(node.args[1], traced.values.__getitem__)]
+            if container and part is None and isinstance(value, Tensor):
+                raise Refusal(traced.name(node), "qemu_tidl does not return an attention's weights", HOST_FIX)
+            return part
         reads = [x for x in traced.read_by(node) if holds_tensors(traced.values[x]) and x not in self.constants]
         if not reads:
             return None
@@ -166,7 +170,7 @@ class Assembly:
         if node in traced.aliases.seen:
             raise self._aliased(node)
         users = [user for user in node.users if user not in traced.effects and node in traced.read_by(user)]
-        lowering = Lowering(self.sketch, name, traced.values[node], set(map(op_name, users)))
+        lowering = Lowering(self.sketch, name, traced.values[node], set(map(op_name, users)), _feeds_softmax(node))
         if isinstance(module, DeviceModule):
             return lowering._place(module, *inputs)
         if inputs and _acts_only_in_training(node, traced):
@@ -230,6 +234,13 @@ class Assembly:
         busy = {path for node in self.on_device for path, _ in traced.scopes[node]}
         free = (next((path for path, _ in traced.scopes[node] if path not in busy), None) for node in taken)
         return f"add {list(dict.fromkeys(filter(None, free)))} to host"
+
+
+def _feeds_softmax(node: fx.Node) -> bool:
+    readers = [x for x in node.users if op_name(x) not in ("size", "getattr")]
+    return bool(readers) and all(
+        op_name(x) == "softmax" or (op_name(x) in ("view", "reshape") and _feeds_softmax(x)) for x in readers
+    )
 
 
 def _acts_only_in_training(node: fx.Node, traced: Traced) -> bool:

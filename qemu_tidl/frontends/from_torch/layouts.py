@@ -32,6 +32,8 @@ class Layouts:
     """What the call returned on the example."""
     readers: set[str]
     """The functions that read its result's values."""
+    feeds_softmax: bool = False
+    """Whether only a softmax does, at once or behind reshapes."""
 
     def _refuse(self, problem: str, fix: str = HOST_FIX) -> NoReturn:
         raise Refusal(self.name, problem, fix)
@@ -39,6 +41,10 @@ class Layouts:
     def _require(self, op: ops.Op, function: str, fix: str = HOST_FIX) -> None:
         if not self.sketch.target.has(op):
             self._refuse(self.sketch.target.lacks(function, f"'{function}'"), fix)
+
+    def _require_activations(self, *operands: Any) -> None:
+        if not all(isinstance(x, Activations) for x in operands):
+            self._refuse("it takes a constant where qemu_tidl needs a tensor computed from the frame")
 
     @property
     def _rearranges(self) -> bool:
@@ -53,8 +59,7 @@ class Layouts:
 
     def _place(self, module: DeviceModule, *inputs: Any, op: ops.Op | None = None) -> Any:
         """On the inputs as the model has them."""
-        if not all(isinstance(x, Activations) for x in inputs):
-            self._refuse("it takes a constant where qemu_tidl needs a tensor computed from the frame")
+        self._require_activations(*inputs)
         inputs = tuple(map(self.plain, inputs))
         if odd := [x.shape for x in inputs if not x.view.is_plain]:
             self._refuse(f"it reads {ops.shape_text(('N', *odd[0][1:]))}, where qemu_tidl needs a map or a flat tensor")

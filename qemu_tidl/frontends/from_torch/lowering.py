@@ -42,7 +42,7 @@ _FAMILIES = {
 }
 """Functions that share a method, which gets their name first."""
 _FIXES = {
-    "group_norm": SWAP_FIX,
+    "group_norm": f"{SWAP_FIX}, which finds it as an nn.GroupNorm",
     "instance_norm": SWAP_FIX,
     "log_softmax": "Move it into the loss",
 }
@@ -202,17 +202,23 @@ class Lowering(Moves):
         is_causal: bool = False,
         scale: float | None = None,
     ) -> Any:
+        self._require_activations(query, key, value)
         if is_causal or dropout_p or (isinstance(attn_mask, Constant) and not attn_mask().is_floating_point()):
-            self._refuse("qemu_tidl's attention has no dropout and no boolean mask", "Add the mask to the scores")
+            self._refuse("qemu_tidl's attention has no dropout and no boolean mask", "Give a float attn_mask")
         query = self._scaled(query, query.shape[-1] ** -0.5 if scale is None else scale)
         # With the keys first, the scores lie as the softmax needs them.
         scores = self._swapped(self._part("scores").torch_matmul(key, self._swapped(query)))
-        scores = scores if attn_mask is None else self._part("mask").torch_add(scores, attn_mask)
+        scores = (
+            scores
+            if attn_mask is None
+            else replace(self._part("mask"), feeds_softmax=True).torch_add(scores, attn_mask)
+        )
         shares = self._part("softmax").torch_softmax(scores, -1)
         return self._swapped(self.torch_matmul(self._swapped(value), self._swapped(shares)))
 
     def torch_multi_head_attention_forward(self, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(nn.functional.multi_head_attention_forward).bind(*args, **kwargs).arguments
+        self._require_activations(given["query"], given["key"], given["value"])
         extras = ("bias_k", "add_zero_attn", "key_padding_mask", "attn_mask", "use_separate_proj_weight", "static_k")
         if any(map(given.get, extras)) or len(given["query"].shape) != 3:
             self._refuse("qemu_tidl's MultiheadAttention takes a batch, with no mask and no further keys")

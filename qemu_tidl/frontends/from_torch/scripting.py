@@ -235,7 +235,9 @@ class Scripting:
         return Refusal(
             self.traced.name(node),
             f"train() differs from eval() here{f', at {line},' if line else ''} and {problem}",
-            "Make that code the same in both modes, or keep its module in eval()",
+            "Set its dropout to 0"
+            if "attention" in op_name(node)
+            else "Make that code the same in both modes, or keep its module in eval()",
         )
 
 

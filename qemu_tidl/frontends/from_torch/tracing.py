@@ -272,6 +272,13 @@ class _Proxy(fx.Proxy):
     def _call(self, function: Callable[..., Any], *others: Any) -> Any:
         return self.tracer.create_proxy("call_function", function, (self, *others), {})
 
+    # As functions, so that the swaps of `qt.substitute` see them.
+    def sigmoid(self) -> Any:
+        return torch.sigmoid(self)  # type: ignore[arg-type]
+
+    def tanh(self) -> Any:
+        return torch.tanh(self)  # type: ignore[arg-type]
+
     __setitem__ = partialmethod(_call, assignment)
     __iadd__ = partialmethod(_call, operator.iadd)
     __isub__ = partialmethod(_call, operator.isub)
@@ -317,18 +324,20 @@ class _Tracer(fx.Tracer):
                         vars(module)[name] = partial(self._enter_method, getattr(module, name))
 
     def _enter_method(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A loss that branches on its labels stays one call, on the host."""
+        """A loss may do anything with its labels, so it stays one call, on the host, unless it runs layers."""
         nodes = (x.node for x in tree_leaves((args, kwargs)) if isinstance(x, fx.Proxy))
         if self._is_computing or self.traced.numbers.from_extras.isdisjoint(nodes):
             return method(*args, **kwargs)
-        return self._traced_or_whole(method, args, kwargs)
+        return self._traced_or_whole(method, args, kwargs, needs_layers=True)
 
-    def _traced_or_whole(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _traced_or_whole(self, function: Callable[..., Any], args: Any, kwargs: Any, needs_layers: bool = False) -> Any:
         """Whole also if a trace of it would serve only one size of batch."""
         undo, fixes_batch = self._undoing(args, kwargs), self.traced.fixes_batch
+        start = len(self.traced.work)
         with suppress(Exception):
             result = function(*args, **kwargs)
-            if self.traced.fixes_batch == fixes_batch:
+            has_layers = any(work.layers for work in list(self.traced.work.values())[start:])
+            if has_layers if needs_layers else self.traced.fixes_batch == fixes_batch:
                 return result
         undo()
         self.traced.fixes_batch = fixes_batch
@@ -474,7 +483,14 @@ class _Tracer(fx.Tracer):
             return self._traced_or_whole(target, args, kwargs)
         proxy = super().create_proxy(kind, target, args, kwargs, *more, **options)
         first, values = args[0] if args else None, self.traced.values
+        if isinstance(values[proxy.node], str) and proxy.node in self.traced.numbers.from_extras:
+            return proxy
         if isinstance(values[proxy.node], str | torch.dtype | torch.device):  # which torch takes only as they are
+            return values[proxy.node]
+        is_extra = proxy.node in self.traced.numbers.from_extras
+        if (
+            is_extra and values[proxy.node] is None and op_name(proxy.node) in ("get", "getitem")
+        ):  # so that `is None` sees it
             return values[proxy.node]
         if (
             isinstance(first, _Proxy)
