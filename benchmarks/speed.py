@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse
+from torch.fx.proxy import TraceError
 
 import qemu_tidl as qt
 from benchmarks import models, zoo
@@ -51,11 +52,24 @@ def time_training(name: str, build: Builder, size: Size, options: argparse.Names
     report(f"its memory, {name}", {label: peak_bytes(job) for label, job in jobs.items()}, "MiB", 2**-20)
 
 
+def folded(model: nn.Module) -> nn.Module:
+    """A copy with each BatchNorm in its convolution. What torch.fx cannot trace is folded part by part."""
+    if not any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
+        return model
+    try:
+        return fuse(model)
+    except (TraceError, NotImplementedError):
+        model = copy.deepcopy(model)
+        for name, child in model.named_children():
+            setattr(model, name, folded(child))
+        return model
+
+
 def time_frames(name: str, build: Builder, size: Size, options: argparse.Namespace, ti_net: str = "") -> None:
     samples = torch.rand(2, *size)
     plain, data = samples[:1], samples[:1].contiguous(memory_format=torch.channels_last)
     model, pixels = settled(build, samples).eval(), np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
-    jobs = {"float": frame(channels_last(fuse(model)), data)}
+    jobs = {"float": frame(channels_last(folded(model)), data)}
 
     def add(label: str, program: qt.Program) -> None:
         jobs[label] = lambda: program.run(pixels)

@@ -48,11 +48,11 @@ class YoloMaps(nn.Module):
         super().__init__()
         *layers, head = detector.model
         self.layers, self.boxes, self.scores, self.levels = nn.ModuleList(layers), head.cv2, head.cv3, head.f
+        self.sources = [layer.f for layer in layers]
 
     def forward(self, x: Tensor) -> Tensor:
         maps = [x]
-        for layer in self.layers:
-            sources: Any = layer.f
+        for layer, sources in zip(self.layers, self.sources, strict=True):
             maps.append(layer(maps[-1] if sources == -1 else [maps[i + (i >= 0)] for i in sources]))
         heads = zip(self.levels, self.boxes, self.scores, strict=True)
         return torch.cat([part(maps[i + 1]).flatten(1) for i, *parts in heads for part in parts], 1)

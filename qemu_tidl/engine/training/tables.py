@@ -33,7 +33,7 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         indices, slopes = ctx.saved_tensors
-        return looked_up(slopes, indices) * gradient, None, None, None
+        return looked_up(slopes, indices).mul_(gradient), None, None, None
 
 
 def through_table(x: Tensor, table: Tensor, slopes: Tensor | None, lowest: Number) -> Tensor:
