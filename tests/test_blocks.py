@@ -261,9 +261,9 @@ def test_rewrites_keep_the_function_on_eve(make, tmp_path):
 
 
 @pytest.mark.parametrize("target", [Eve(), C7x("am68a"), C7x("tda4vm")], ids=str)
-@pytest.mark.parametrize("factor", [8, 16])
+@pytest.mark.parametrize("factor", [3, 8, 16])
 def test_a_large_resize_is_near_float(factor, target, tmp_path):
-    mode = "nearest" if target == Eve() else "bilinear"
+    mode, factor = ("nearest", factor + factor % 2) if target == Eve() else ("bilinear", factor)
     model, frames = nn.Sequential(conv(3, 4, 3), nn.Upsample(scale_factor=factor, mode=mode)), torch.randn(8, 3, 4, 4)
     prepared = calibrated(model, frames, target, methods=())
     assert decibels(outputs(prepared, frames), outputs(model, frames)) > 16

@@ -123,7 +123,7 @@ def test_layers_take_the_compilers_names_and_compute_the_files_function(soc, sca
         ([node("Conv", "x,w", "y", pads=[0, 1, 1, 1], strides=[2, 2])], "something else.*\n.*node_y.*uneven"),
         ([node("Pad", "x,uneven", "a"), node("Conv", "a,w", "y", strides=[2, 2])], "node_a.*wrong side"),
         ([node("Resize", "x,,twice", "y", coordinate_transformation_mode="align_corners")], "node_y.*align_corners"),
-        ([CONV, node("Sigmoid", "a", "y")], "cannot predict.*\n- node 'node_y'"),
+        ([CONV, node("Softsign", "a", "y")], "cannot predict.*\n- node 'node_y'"),
         ([node("Flatten", "x", "y")], "only reshapes"),
     ],
 )

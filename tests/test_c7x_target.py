@@ -23,7 +23,7 @@ from qemu_tidl.targets import C7x, Eve
 from qemu_tidl.targets.base import Formula, Operand
 from qemu_tidl.targets.c7x.multiplier_path import fit
 from tests import c7x_reference
-from tests.networks import Function, Join
+from tests.networks import Function
 from tests.test_c7x_exactness import assert_all_agree, calibrated, every_layer
 
 
@@ -55,10 +55,8 @@ def test_a_bad_setting_is_named(settings):
         (nn.ConvTranspose2d(4, 4, 2, 2), C7x("am67a", 16), "no 16-bit deconvolution"),
         (nn.AvgPool2d(11), C7x(), "no average pool of 11x11"),
         (nn.MaxPool2d(5), C7x(), "no max pool of 5x5 stride 5"),
-        (nn.Upsample(scale_factor=3), C7x(), "power of two"),
-        (nn.Upsample(scale_factor=8, mode="bilinear"), C7x(), "in stages"),
-        (nn.Sequential(nn.Flatten(), nn.Softmax(1)), C7x(), "no Softmax for this device. Leave it on the host"),
-        (Join(nn.ReLU(), nn.Identity(), Function(torch.maximum)), C7x(), "this device's element-wise maximum"),
+        (nn.Upsample(scale_factor=9), C7x(), "power of two"),
+        (nn.Upsample(scale_factor=2, mode="bilinear", align_corners=True), C7x(), "align_corners"),
         (nn.Sequential(nn.Conv2d(4, 300, 1), Function(lambda x: x.argmax(1))), C7x(), "300 indices do not fit"),
         (nn.ReLU(), C7x(layers_16bit="input"), "input: layers_16bit needs it at 16 bits"),
         (nn.ReLU(), C7x(layers_16bit="stem"), "stem: layers_16bit names it"),

@@ -10,8 +10,6 @@ from torch.nn.utils import parametrize, prune
 
 import qemu_tidl as qt
 from benchmarks.timing import peak_bytes
-from qemu_tidl.graph import ops
-from qemu_tidl.nn.joins import Elementwise
 from qemu_tidl.nn.recording import record
 from tests.networks import Function
 from tests.trainees import TARGETS, batch, outputs, twins
@@ -136,10 +134,10 @@ def test_memory_in_eval_does_not_grow_with_the_depth():
 
 
 @pytest.mark.parametrize("prepared", [False, True])
-def test_a_pointwise_op_needs_only_a_place_on_its_targets_list(prepared, frames, tmp_path):
+def test_a_table_among_drop_ins_trains_and_exports(prepared, frames, tmp_path):
     in_float = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ELU(0.3), nn.Conv2d(8, 4, 1))
     first, last = qt.nn.Conv2d(3, 8, 3, target=TARGETS["am68a"]), qt.nn.Conv2d(8, 4, 1)
-    model = nn.Sequential(first, Elementwise(ops.Pointwise("elu", 0.3)), last)
+    model = nn.Sequential(first, qt.nn.ELU(0.3), last)
     model.load_state_dict(in_float.state_dict())
     model = qt.prepare(model, frames) if prepared else model
     for each in in_float, model, qt.calibrate(copy.deepcopy(model), [frames], methods=(), progress=False).eval():
