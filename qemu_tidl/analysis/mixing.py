@@ -69,11 +69,9 @@ def choose_16bit(
             raise TidlError(f"Choosing needs {_FEWEST_FRAMES} frames, and got {len(frames[0])}. Give about a hundred.")
         is_measured = torch.arange(len(frames[0])) % _MEASURED == _MEASURED - 1
         samples, unseen = ([x[mask] for x in frames] for mask in (~is_measured, is_measured))
+        graph = subject.in_float.graph
         # A correction for earlier layers' errors would count as an error of the layer that makes it.
-        graph, plain = (
-            subject.in_float.graph,
-            calibrate(subject.model, [samples], methods=_NO_CORRECTIONS, progress=progress),
-        )
+        plain = calibrate(subject.model, [samples], methods=_NO_CORRECTIONS, progress=progress)
         steps = _widenings(target, graph, analyze(plain, [unseen], progress=progress), budget)
         before = output_decibels(calibrate(subject.model, [samples], progress=progress), unseen)
         best = Mixed(target, _wide_macs(target, graph), before, before)
@@ -88,7 +86,7 @@ def choose_16bit(
 
 
 def _widenings(target: Target, graph: Graph, analysis: Analysis, budget: float) -> list[Target]:
-    """Each has one more named layer than the one before."""
+    """Each widens one more layer than the one before, with its followers."""
     curable = {layer.name: layer.cost * (1 - layer.clipping) for layer in analysis.layers}
     names = [x.name for x in graph.layers if isinstance(x.op, ops.Conv | ops.Dense | ops.Scale | ops.Eltwise)]
     # What a name widens hardly depends on the other names.

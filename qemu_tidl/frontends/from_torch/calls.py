@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+_Setting = int | float | str | None
+
 
 class _Extra(NamedTuple):
     outline: object
@@ -23,7 +25,7 @@ class Call(NamedTuple):
     def of(positional: Sequence[Any], keywords: Mapping[str, Any]) -> tuple["Call", list[Any]]:
         """With the extras."""
         call = Call(tuple(map(_in_form, positional)), tuple((name, _in_form(x)) for name, x in keywords.items()))
-        return call, [x for x in (*positional, *keywords.values()) if isinstance(_in_form(x), _Extra)]
+        return call, [x for x in (*positional, *keywords.values()) if not isinstance(x, _Setting)]
 
     def made(self, model: Callable[..., Any], frames: Sequence[Any], extras: Sequence[Any]) -> Any:
         given = iter(extras)
@@ -38,7 +40,7 @@ PLAIN = Call()
 
 
 def _in_form(argument: Any) -> Any:
-    return argument if isinstance(argument, int | float | str | None) else _Extra(_outline(argument))
+    return argument if isinstance(argument, _Setting) else _Extra(_outline(argument))
 
 
 def _outline(x: Any) -> object:

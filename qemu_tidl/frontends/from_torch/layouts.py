@@ -38,6 +38,9 @@ class Layouts:
     def _refuse(self, problem: str, fix: str = HOST_FIX) -> NoReturn:
         raise Refusal(self.name, problem, fix)
 
+    def _refuse_mixed_frames(self) -> NoReturn:
+        self._refuse("it mixes the frames of the batch", "The device runs one frame at a time: keep the batch first")
+
     def _require(self, op: ops.Op, function: str, fix: str = HOST_FIX) -> None:
         if not self.sketch.target.has(op):
             self._refuse(self.sketch.target.lacks(function, f"'{function}'"), fix)
@@ -82,9 +85,7 @@ class Layouts:
         if view.is_in_order and view.stored[1:] == tuple(frame):
             return x
         if not (view.is_in_order or view.reshaped((prod(view.shape),)).keeps_frames_apart):
-            self._refuse(
-                "it mixes the frames of the batch", "The device runs one frame at a time: keep the batch first"
-            )
+            self._refuse_mixed_frames()
         if view.is_in_order and len(frame) == 1:
             moved = self.sketch.place(f"{self.name}.flatten", device_nn.Flatten(), [x.stored], ops.Flatten())
         elif self._rearranges:
@@ -99,9 +100,7 @@ class Layouts:
             x = self._stored_as(x, (1, 1, prod(x.view.stored[1:])))
             view = x.view.permuted(order)
         if view is None:
-            self._refuse(
-                "it mixes the frames of the batch", "The device runs one frame at a time: keep the batch first"
-            )
+            self._refuse_mixed_frames()
         return x.seen_as(view)
 
     def _merged(self, x: Activations, axes: Sequence[int]) -> tuple[Activations, Callable[[Activations], Activations]]:

@@ -203,7 +203,7 @@ class _Instance:
 
 
 class _Whole:
-    """A function that could not be traced."""
+    """A function that stays one call in the trace."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.__name__ = function, function.__name__
